@@ -1,0 +1,45 @@
+PYTHON ?= python3
+# `gpu` where there is an NVIDIA card, else `cpu`.
+RUNTIME ?= $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo gpu || echo cpu)
+
+UV := $(or $(shell command -v uv),.tools/bin/uv)
+BIN := .venv/bin
+# Generated code runs on its generator's protobuf or later, so this pin is the client's floor.
+PROTOC := $(UV) tool run --quiet --python '>=3.11,<3.13' --from grpcio-tools==1.65.5 \
+	python -m grpc_tools.protoc -Imotorpool/protos=protos
+GENERATED := build/generated/motorpool/protos
+
+.PHONY: setup demo test check bench protos generated
+
+setup: $(UV)
+	$(UV) sync --quiet --locked --compile-bytecode --extra $(RUNTIME) --extra sim
+
+.tools/bin/uv:
+	$(PYTHON) -m venv .tools
+	.tools/bin/pip install --quiet uv
+
+demo: setup
+	$(BIN)/python examples/demo/run.py
+
+test: setup
+	UV=$(abspath $(UV)) $(BIN)/pytest $(ARGS)
+
+check: setup generated
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/pyright
+	$(BIN)/lint-imports
+	@for file in $(GENERATED)/*; do \
+		cmp -s $$file protos/$${file##*/} || { echo "protos/$${file##*/} is stale: run make protos"; exit 1; }; \
+	done
+
+bench: setup
+	$(BIN)/python -m benchmarks $(ARGS)
+
+protos: generated
+	cp $(GENERATED)/* protos/
+
+generated: $(UV)
+	@rm -rf build/generated && mkdir -p build/generated
+	@$(PROTOC) --python_out=build/generated --pyi_out=build/generated \
+		--grpc_python_out=build/generated $(addprefix motorpool/,$(wildcard protos/*.proto))
