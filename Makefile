@@ -12,7 +12,7 @@ GENERATED := build/generated/motorpool/protos
 .PHONY: setup demo test check bench protos generated
 
 setup: $(UV)
-	$(UV) sync --quiet --locked --compile-bytecode --extra $(RUNTIME) --extra sim
+	$(UV) sync --quiet --locked --compile-bytecode --extra $(RUNTIME) --extra sim $(EXTRAS)
 
 .tools/bin/uv:
 	$(PYTHON) -m venv .tools

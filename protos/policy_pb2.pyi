@@ -36,6 +36,7 @@ class ErrorKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     ERROR_KIND_DEADLINE_EXCEEDED: _ClassVar[ErrorKind]
     ERROR_KIND_BROKEN_REPLY: _ClassVar[ErrorKind]
     ERROR_KIND_BACKEND_FAILED: _ClassVar[ErrorKind]
+    ERROR_KIND_UNAUTHENTICATED: _ClassVar[ErrorKind]
 DATA_TYPE_UNSPECIFIED: DataType
 DATA_TYPE_FLOAT32: DataType
 DATA_TYPE_FLOAT64: DataType
@@ -61,6 +62,7 @@ ERROR_KIND_OVERLOADED: ErrorKind
 ERROR_KIND_DEADLINE_EXCEEDED: ErrorKind
 ERROR_KIND_BROKEN_REPLY: ErrorKind
 ERROR_KIND_BACKEND_FAILED: ErrorKind
+ERROR_KIND_UNAUTHENTICATED: ErrorKind
 
 class Tensor(_message.Message):
     __slots__ = ("name", "dtype", "shape", "data", "items")
@@ -143,28 +145,58 @@ class ListModelsResponse(_message.Message):
     def __init__(self, models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("alias", "spec")
+    __slots__ = ("alias", "spec", "version")
     ALIAS_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     alias: str
     spec: ModelSpec
-    def __init__(self, alias: _Optional[str] = ..., spec: _Optional[_Union[ModelSpec, _Mapping]] = ...) -> None: ...
+    version: str
+    def __init__(self, alias: _Optional[str] = ..., spec: _Optional[_Union[ModelSpec, _Mapping]] = ..., version: _Optional[str] = ...) -> None: ...
+
+class LoadModelRequest(_message.Message):
+    __slots__ = ("alias", "name", "replace")
+    ALIAS_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    REPLACE_FIELD_NUMBER: _ClassVar[int]
+    alias: str
+    name: str
+    replace: bool
+    def __init__(self, alias: _Optional[str] = ..., name: _Optional[str] = ..., replace: bool = ...) -> None: ...
+
+class LoadModelResponse(_message.Message):
+    __slots__ = ("model",)
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: Model
+    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ...) -> None: ...
+
+class UnloadModelRequest(_message.Message):
+    __slots__ = ("alias",)
+    ALIAS_FIELD_NUMBER: _ClassVar[int]
+    alias: str
+    def __init__(self, alias: _Optional[str] = ...) -> None: ...
+
+class UnloadModelResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class ResolveRequest(_message.Message):
-    __slots__ = ("model", "observations", "actions", "horizon", "prefetch", "ensemble")
+    __slots__ = ("model", "observations", "actions", "horizon", "prefetch", "ensemble", "pin_version")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     OBSERVATIONS_FIELD_NUMBER: _ClassVar[int]
     ACTIONS_FIELD_NUMBER: _ClassVar[int]
     HORIZON_FIELD_NUMBER: _ClassVar[int]
     PREFETCH_FIELD_NUMBER: _ClassVar[int]
     ENSEMBLE_FIELD_NUMBER: _ClassVar[int]
+    PIN_VERSION_FIELD_NUMBER: _ClassVar[int]
     model: str
     observations: TensorSpecs
     actions: TensorSpecs
     horizon: int
     prefetch: int
     ensemble: float
-    def __init__(self, model: _Optional[str] = ..., observations: _Optional[_Union[TensorSpecs, _Mapping]] = ..., actions: _Optional[_Union[TensorSpecs, _Mapping]] = ..., horizon: _Optional[int] = ..., prefetch: _Optional[int] = ..., ensemble: _Optional[float] = ...) -> None: ...
+    pin_version: bool
+    def __init__(self, model: _Optional[str] = ..., observations: _Optional[_Union[TensorSpecs, _Mapping]] = ..., actions: _Optional[_Union[TensorSpecs, _Mapping]] = ..., horizon: _Optional[int] = ..., prefetch: _Optional[int] = ..., ensemble: _Optional[float] = ..., pin_version: bool = ...) -> None: ...
 
 class ResolveResponse(_message.Message):
     __slots__ = ("route_id", "model", "spec", "wants_history")
@@ -209,14 +241,44 @@ class History(_message.Message):
     def __init__(self, counts: _Optional[bytes] = ..., steps: _Optional[bytes] = ..., observations: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., played: _Optional[bytes] = ...) -> None: ...
 
 class PredictResponse(_message.Message):
-    __slots__ = ("actions", "faults", "batch_rows")
+    __slots__ = ("actions", "faults", "versions", "usage", "timing")
     ACTIONS_FIELD_NUMBER: _ClassVar[int]
     FAULTS_FIELD_NUMBER: _ClassVar[int]
-    BATCH_ROWS_FIELD_NUMBER: _ClassVar[int]
+    VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    USAGE_FIELD_NUMBER: _ClassVar[int]
+    TIMING_FIELD_NUMBER: _ClassVar[int]
     actions: _containers.RepeatedCompositeFieldContainer[Tensor]
     faults: _containers.RepeatedCompositeFieldContainer[RowFault]
+    versions: _containers.RepeatedScalarFieldContainer[str]
+    usage: Usage
+    timing: Timing
+    def __init__(self, actions: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., faults: _Optional[_Iterable[_Union[RowFault, _Mapping]]] = ..., versions: _Optional[_Iterable[str]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ...) -> None: ...
+
+class Usage(_message.Message):
+    __slots__ = ("rows", "frames", "input_tokens", "output_tokens", "tokens_estimated")
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    FRAMES_FIELD_NUMBER: _ClassVar[int]
+    INPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_ESTIMATED_FIELD_NUMBER: _ClassVar[int]
+    rows: int
+    frames: int
+    input_tokens: int
+    output_tokens: int
+    tokens_estimated: bool
+    def __init__(self, rows: _Optional[int] = ..., frames: _Optional[int] = ..., input_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., tokens_estimated: bool = ...) -> None: ...
+
+class Timing(_message.Message):
+    __slots__ = ("queue_s", "adapt_s", "forward_s", "batch_rows")
+    QUEUE_S_FIELD_NUMBER: _ClassVar[int]
+    ADAPT_S_FIELD_NUMBER: _ClassVar[int]
+    FORWARD_S_FIELD_NUMBER: _ClassVar[int]
+    BATCH_ROWS_FIELD_NUMBER: _ClassVar[int]
+    queue_s: float
+    adapt_s: float
+    forward_s: float
     batch_rows: int
-    def __init__(self, actions: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., faults: _Optional[_Iterable[_Union[RowFault, _Mapping]]] = ..., batch_rows: _Optional[int] = ...) -> None: ...
+    def __init__(self, queue_s: _Optional[float] = ..., adapt_s: _Optional[float] = ..., forward_s: _Optional[float] = ..., batch_rows: _Optional[int] = ...) -> None: ...
 
 class RowFault(_message.Message):
     __slots__ = ("row", "error")
@@ -227,10 +289,12 @@ class RowFault(_message.Message):
     def __init__(self, row: _Optional[int] = ..., error: _Optional[_Union[Error, _Mapping]] = ...) -> None: ...
 
 class PredictStreamRequest(_message.Message):
-    __slots__ = ("requests",)
+    __slots__ = ("requests", "timeout_ms")
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
     requests: _containers.RepeatedCompositeFieldContainer[PredictRequest]
-    def __init__(self, requests: _Optional[_Iterable[_Union[PredictRequest, _Mapping]]] = ...) -> None: ...
+    timeout_ms: int
+    def __init__(self, requests: _Optional[_Iterable[_Union[PredictRequest, _Mapping]]] = ..., timeout_ms: _Optional[int] = ...) -> None: ...
 
 class PredictStreamResponse(_message.Message):
     __slots__ = ("results",)

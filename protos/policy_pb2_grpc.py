@@ -32,7 +32,8 @@ if _version_not_supported:
 
 class PolicyServiceStub(object):
     """A unary call that fails has a gRPC status, and a serialized Error in the trailing metadata
-    entry "motorpool-error-bin".
+    entry "motorpool-error-bin". Where the server has tokens, each call needs the metadata entry
+    "authorization: Bearer TOKEN".
     """
 
     def __init__(self, channel):
@@ -75,7 +76,8 @@ class PolicyServiceStub(object):
 
 class PolicyServiceServicer(object):
     """A unary call that fails has a gRPC status, and a serialized Error in the trailing metadata
-    entry "motorpool-error-bin".
+    entry "motorpool-error-bin". Where the server has tokens, each call needs the metadata entry
+    "authorization: Bearer TOKEN".
     """
 
     def ListModels(self, request, context):
@@ -166,7 +168,8 @@ def add_PolicyServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class PolicyService(object):
     """A unary call that fails has a gRPC status, and a serialized Error in the trailing metadata
-    entry "motorpool-error-bin".
+    entry "motorpool-error-bin". Where the server has tokens, each call needs the metadata entry
+    "authorization: Bearer TOKEN".
     """
 
     @staticmethod
@@ -321,6 +324,127 @@ class PolicyService(object):
             '/motorpool.v1.PolicyService/Release',
             motorpool_dot_protos_dot_policy__pb2.ReleaseRequest.SerializeToString,
             motorpool_dot_protos_dot_policy__pb2.ReleaseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
+class AdminServiceStub(object):
+    """Changes what is served. Calls need the admin token.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.LoadModel = channel.unary_unary(
+                '/motorpool.v1.AdminService/LoadModel',
+                request_serializer=motorpool_dot_protos_dot_policy__pb2.LoadModelRequest.SerializeToString,
+                response_deserializer=motorpool_dot_protos_dot_policy__pb2.LoadModelResponse.FromString,
+                _registered_method=True)
+        self.UnloadModel = channel.unary_unary(
+                '/motorpool.v1.AdminService/UnloadModel',
+                request_serializer=motorpool_dot_protos_dot_policy__pb2.UnloadModelRequest.SerializeToString,
+                response_deserializer=motorpool_dot_protos_dot_policy__pb2.UnloadModelResponse.FromString,
+                _registered_method=True)
+
+
+class AdminServiceServicer(object):
+    """Changes what is served. Calls need the admin token.
+    """
+
+    def LoadModel(self, request, context):
+        """Loads a policy from the operator's folder, and answers once it is proven and warm. If it
+        replaces another, running episodes finish on the version that they started with.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadModel(self, request, context):
+        """Requests already accepted are answered. Later ones get ERROR_KIND_UNKNOWN_MODEL.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_AdminServiceServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'LoadModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadModel,
+                    request_deserializer=motorpool_dot_protos_dot_policy__pb2.LoadModelRequest.FromString,
+                    response_serializer=motorpool_dot_protos_dot_policy__pb2.LoadModelResponse.SerializeToString,
+            ),
+            'UnloadModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadModel,
+                    request_deserializer=motorpool_dot_protos_dot_policy__pb2.UnloadModelRequest.FromString,
+                    response_serializer=motorpool_dot_protos_dot_policy__pb2.UnloadModelResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'motorpool.v1.AdminService', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('motorpool.v1.AdminService', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class AdminService(object):
+    """Changes what is served. Calls need the admin token.
+    """
+
+    @staticmethod
+    def LoadModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/motorpool.v1.AdminService/LoadModel',
+            motorpool_dot_protos_dot_policy__pb2.LoadModelRequest.SerializeToString,
+            motorpool_dot_protos_dot_policy__pb2.LoadModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/motorpool.v1.AdminService/UnloadModel',
+            motorpool_dot_protos_dot_policy__pb2.UnloadModelRequest.SerializeToString,
+            motorpool_dot_protos_dot_policy__pb2.UnloadModelResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,0 +1,174 @@
+"""Checks a request against what a model reads, before any state is touched."""
+
+from typing import Any
+
+import numpy as np
+
+from .errors import InvalidInputError, listed
+from .ids import EPISODE_ID, format_episode_id
+from .rows import History, PredictRequest, RowFault, any_in_row
+from .specs import BYTES, UNNAMED, Array, ModelSpec, Tensors, TensorSpec, describe, describe_all
+
+_INT64, _UINT64 = np.dtype(np.int64), np.dtype(np.uint64)
+
+
+def check_request(request: PredictRequest, spec: ModelSpec) -> PredictRequest:
+    """The request with just the keys that the model reads, under its names and in its types.
+
+    Raises InvalidInputError, naming the field.
+    """
+    num_rows = request.episodes.size
+    if not num_rows:
+        raise InvalidInputError("episode_ids: a request needs at least one row")
+    _check_column("episode_ids", request.episodes, EPISODE_ID, num_rows)
+    _check_column("steps", request.steps, _INT64, num_rows)
+    if num_rows > 1 and has_repeats(request.episodes):
+        ids, counts = np.unique(request.episodes, return_counts=True)
+        twice = format_episode_id(ids[counts.argmax()])
+        raise InvalidInputError(f"episode_ids: {twice} is in more than one row")
+    # Steps are counted up and subtracted from, so they must stay far from where int64 wraps.
+    if np.count_nonzero(request.steps >> 48):
+        raise InvalidInputError("steps: expected numbers from 0 to 2^48")
+    if request.seeds is not None:
+        _check_column("seeds", request.seeds, _UINT64, num_rows)
+    if request.played is not None:
+        _check_column("played", request.played, _INT64, num_rows)
+
+    observations = check_observations(request.observations, spec, num_rows)
+    if observations is request.observations and request.history is None:
+        return request
+    history = request.history and _check_history(request.history, spec, num_rows)
+    return PredictRequest(
+        request.episodes, request.steps, observations, request.seeds, request.played, history
+    )
+
+
+def check_observations(
+    given: Tensors, spec: ModelSpec, num_rows: int, *, history: bool = False
+) -> Tensors:
+    """The keys that the model reads, in its types: `given` itself if that is just what it holds."""
+    if spec.observations is None:
+        for key, values in given.items():
+            _check_rows(key, values, num_rows)
+        return given
+
+    checked: dict[str, Array] = {}
+    unchanged = 0
+    for key, tensor in spec.observations.items():
+        if history and not tensor.history:
+            continue
+        values = given.get(key)
+        if values is None and key == spec.sole_key:
+            values = given.get(UNNAMED)
+        if values is None:
+            if tensor.optional:
+                continue
+            came = "one array with no name" if UNNAMED in given else listed(given)
+            raise InvalidInputError(
+                f"{'history ' * history}observation {key!r} is missing. "
+                f"The model reads {describe_all(spec.observations)}; got {came}"
+            )
+        if values.dtype != tensor.dtype or values.shape != (num_rows, *tensor.shape):
+            values = _convert(key, values, tensor, num_rows)
+        checked[key] = values
+        unchanged += values is given.get(key)
+    return given if unchanged == len(checked) == len(given) else checked
+
+
+def has_repeats(episodes: Array) -> bool:
+    return len(set(episodes.tolist())) < len(episodes)
+
+
+def type_mismatch(given: np.dtype[Any], wanted: TensorSpec) -> str | None:
+    """Why values of this type can't be converted to what the model reads, if they can't."""
+    if wanted.image is not None:
+        return None if given in (np.uint8, BYTES) else "an image is uint8, or JPEG or PNG bytes"
+    if BYTES in (given, wanted.dtype):
+        return None if given == wanted.dtype else "numbers and bytes don't convert"
+    if given.kind not in ("biuf" if wanted.dtype.kind == "f" else "biu"):
+        return "converting would lose information"
+    if given == np.uint8 and wanted.dtype.kind == "f" and len(wanted.shape) >= 3:
+        return (
+            "pixels aren't converted by guess: send floats in the range used in training, "
+            "or declare the image in policy.toml"
+        )
+    return None
+
+
+def nan_faults(request: PredictRequest) -> list[RowFault]:
+    """A fault for each row with a NaN in its observation or history.
+
+    The outputs wouldn't tell: a ReLU or an argmax turns NaN into an ordinary number.
+    """
+    keys = _nan_rows(request.observations)
+    if request.history is not None and (past := _nan_rows(request.history.observations)):
+        owners = request.history.owners()
+        keys |= {int(owners[row]): key for row, key in past.items()}
+    return [
+        RowFault(row, InvalidInputError(f"{_name(keys[row])} holds NaN")) for row in sorted(keys)
+    ]
+
+
+def _nan_rows(observations: Tensors) -> dict[int, str]:
+    found: dict[int, str] = {}
+    for key, values in observations.items():
+        if values.dtype.kind == "f" and np.count_nonzero(nan := np.isnan(values)):
+            rows = np.flatnonzero(any_in_row(nan))
+            found |= dict.fromkeys(rows.tolist(), key)
+    return found
+
+
+def _name(key: str) -> str:
+    return f"observation {key!r}" if key else "the observation"
+
+
+def _check_column(name: str, column: Array, dtype: np.dtype[Any], length: int) -> None:
+    if column.dtype != dtype or column.shape != (length,):
+        raise InvalidInputError(
+            f"{name}: expected {describe(dtype, (length,))}, "
+            f"got {describe(column.dtype, column.shape)}"
+        )
+
+
+def _check_rows(key: str, values: Array, num_rows: int) -> None:
+    if values.shape[:1] != (num_rows,):
+        raise InvalidInputError(
+            f"{_name(key)}: expected a leading axis of {num_rows}, one entry a row, "
+            f"got {describe(values.dtype, values.shape)}"
+        )
+    if values.dtype.kind not in "biuf" and not (
+        values.dtype == BYTES and values.ndim == 1 and all(isinstance(v, bytes) for v in values)
+    ):
+        raise InvalidInputError(f"{_name(key)}: expected numbers, or bytes, got {values.dtype}")
+
+
+def _convert(key: str, values: Array, tensor: TensorSpec, num_rows: int) -> Array:
+    _check_rows(key, values, num_rows)
+    shape = values.shape[1:]
+    reason = type_mismatch(values.dtype, tensor)
+    if reason is None and values.dtype == BYTES:
+        return values
+    if reason is not None or not tensor.fits(shape):
+        raise InvalidInputError(
+            f"{_name(key)}: expected {tensor} for each row, got {describe(values.dtype, shape)}"
+            + (f" ({reason})" if reason else "")
+        )
+    converted = values.astype(tensor.dtype, copy=False)
+    if tensor.dtype.kind != "f" and converted is not values and (converted != values).any():
+        raise InvalidInputError(f"{_name(key)}: some values don't fit in {tensor.dtype}")
+    if len(shape) != len(tensor.shape):
+        return converted.reshape(num_rows, *[1] * len(tensor.shape))
+    return converted
+
+
+def _check_history(history: History, spec: ModelSpec, num_rows: int) -> History | None:
+    _check_column("history.counts", history.counts, _INT64, num_rows)
+    total = history.steps.size
+    if history.counts.min() < 0 or history.counts.max() > total or history.counts.sum() != total:
+        raise InvalidInputError(f"history.counts: they must add up to the {total} history.steps")
+    if not total:
+        return None
+    _check_column("history.steps", history.steps, _INT64, total)
+    _check_column("history.played", history.played, _INT64, total)
+    observations = check_observations(history.observations, spec, total, history=True)
+    return History(history.counts, history.steps, observations, history.played)

@@ -1,0 +1,165 @@
+"""Which episodes a model holds, where their state is, and which step each may take next."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+
+from .errors import EpisodeLostError
+from .rows import PredictRequest, RowFault
+from .specs import Array
+
+_BEFORE_START = -1
+_SPOILT = -(2**62)
+
+
+class RowsRefusedError(Exception):
+    """Some rows can't run. The request may be tried again without them."""
+
+    def __init__(self, faults: Sequence[RowFault]) -> None:
+        self.faults = faults
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Cells:
+    """Where each row of one pass finds its state, and where it leaves the new one."""
+
+    read: Array
+    write: Array
+    capacity: int
+    """How many cells a store must have room for."""
+
+
+class EpisodeTable:
+    """Gives each episode a slot of two cells: its state after its last step, and a spare.
+
+    A pass reads one and writes the other, and `settle` swaps them only for the rows that succeeded.
+    Until the next step the spare holds the state from before, so a repeated step is just run again.
+    Step 0 reads cell 0, which is never written: stores keep zeros there.
+
+    Slot s has cells 2s and 2s + 1. Slot 0 stands for every episode that isn't held.
+    """
+
+    def __init__(self, *, max_advance: int = 1) -> None:
+        """`max_advance` is how far one predict may be from the last, not counting history rows."""
+        self._max_advance = max_advance
+        self._slots: dict[bytes, int] = {}
+        self._free: list[int] = []
+        self._current = np.zeros(1, np.int64)  # For each slot, the cell with its state.
+        self._steps = np.full(2, _BEFORE_START)  # For each cell, the step that wrote it.
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+    def admit(self, request: PredictRequest) -> Cells:
+        """Finds each row's cells, making room for new episodes. `settle` must follow.
+
+        Raises RowsRefusedError, with nothing changed, if any row is out of step.
+        """
+        keys = request.episodes.tolist()
+        slots = np.fromiter(map(self._slots.get, keys, repeat(0)), np.int64, len(keys))
+        read = self._current[slots]
+        read ^= self._steps[read] == request.steps
+        if faults := self._faults(request, slots, self._steps[read]):
+            raise RowsRefusedError(faults)
+
+        if np.count_nonzero(request.steps) == len(keys):
+            return Cells(read, read ^ 1, len(self._steps))
+        new = slots == 0
+        read[new] = 2 * self._allocate(request.episodes[new].tolist())
+        return Cells(np.where(request.steps == 0, 0, read), read ^ 1, len(self._steps))
+
+    def settle(self, request: PredictRequest, cells: Cells, failed: Array | None = None) -> None:
+        """Advances the rows, but leaves those that `failed` marks just before their step."""
+        self._current[cells.write >> 1] = cells.write
+        self._steps[cells.write] = request.steps
+        if failed is not None:
+            spoilt = cells.write[failed]
+            self._current[spoilt >> 1] = spoilt ^ 1
+            self._steps[spoilt] = _SPOILT
+            self.drop(request.episodes[failed & (request.steps == 0)])
+
+    def drop(self, episodes: Array) -> None:
+        self._free += filter(None, map(self._slots.pop, episodes.tolist(), repeat(0)))
+
+    def clear(self) -> None:
+        self._free += self._slots.values()
+        self._slots.clear()
+
+    def _allocate(self, keys: list[bytes]) -> Array:
+        if (lacking := len(keys) - len(self._free)) > 0:
+            size = len(self._current)
+            added = max(size, lacking)
+            self._current = np.pad(self._current, (0, added))
+            self._steps = np.pad(self._steps, (0, 2 * added))
+            self._free += range(size + added - 1, size - 1, -1)
+        kept = len(self._free) - len(keys)
+        taken, self._free[kept:] = self._free[kept:], []
+        self._slots.update(zip(keys, taken, strict=True))
+        slots = np.array(taken, np.int64)
+        self._steps[2 * slots] = _BEFORE_START
+        return slots
+
+    def _faults(self, request: PredictRequest, slots: Array, last: Array) -> list[RowFault]:
+        first, gaps = _first_steps(request)
+        advance = first - last
+        wrong = advance != 1
+        if not gaps and not np.count_nonzero(wrong):
+            return []
+        wrong &= (advance < 1) | (advance > self._max_advance) | (slots == 0)
+        for row in np.flatnonzero(wrong).tolist():
+            gaps[row] = (int(self._steps[self._current[slots[row]]]) + 1, int(first[row]))
+        for row in np.flatnonzero((slots == 0) & (request.steps != 0)).tolist():
+            gaps[row] = (0, int(request.steps[row]))
+        return [_gap_fault(row, *gaps[row], held=bool(slots[row])) for row in sorted(gaps)]
+
+
+def _first_steps(request: PredictRequest) -> tuple[Array, dict[int, tuple[int, int]]]:
+    """Each row's earliest step, and the expected and received step at each gap in its history."""
+    history = request.history
+    if history is None:
+        return request.steps, {}
+    owners, ends = history.owners(), history.counts.cumsum()
+    first = request.steps.copy()
+    some = history.counts > 0
+    first[some] = history.steps[(ends - history.counts)[some]]
+    following = np.roll(history.steps, -1)
+    following[ends[some] - 1] = request.steps[some]
+    broken = np.flatnonzero(following != history.steps + 1)[::-1]
+    return first, {int(owners[i]): (int(history.steps[i]) + 1, int(following[i])) for i in broken}
+
+
+def _gap_fault(row: int, expected: int, received: int, *, held: bool) -> RowFault:
+    message = f"expected step {expected}, got step {received}"
+    if not held:
+        message += ". Its state isn't held: it ended or expired, or the server restarted"
+    return RowFault(row, EpisodeLostError(message))
+
+
+class CellStore:
+    """One value of a fixed shape in each cell, in host memory."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        self._values = np.zeros((1, *shape), dtype)
+
+    @property
+    def episode_bytes(self) -> int:
+        return 2 * self._values[0].nbytes
+
+    def read(self, cells: Cells) -> Array:
+        """A copy of each row's value: zeros at step 0."""
+        return self._values[cells.read]
+
+    def write(self, cells: Cells, values: Array) -> None:
+        if len(self._values) < cells.capacity:
+            self._values = grown(self._values, cells.capacity)
+        self._values[cells.write] = values
+
+
+def grown(store: Array, capacity: int) -> Array:
+    """A store's values, followed by zeros up to `capacity` cells."""
+    larger = np.zeros((capacity, *store.shape[1:]), store.dtype)
+    larger[: len(store)] = store
+    return larger

@@ -1,0 +1,77 @@
+"""Between the nested values that envs use and the flat, named tensors that models use."""
+
+from collections.abc import Container, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from .errors import InvalidInputError
+from .specs import BYTES, UNNAMED, Array, ModelSpec, Tensors
+
+_UNREAD = np.empty(0)
+
+
+def branches(tree: Any, prefix: str) -> Iterator[tuple[Any, str, Any]]:
+    """The name, joined key and value of each item of a dict or tuple."""
+    for name, item in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+        yield name, f"{prefix}/{name}" if prefix else str(name), item
+
+
+def flatten(value: Any, prefix: str = UNNAMED, *, leaves: Container[str] = ()) -> dict[str, Any]:
+    """The leaves of nested dicts and tuples, under keys joined with "/". A bare value is UNNAMED.
+
+    A tuple at one of the keys in `leaves` is itself a leaf, such as a command of three numbers.
+    """
+    if not (isinstance(value, Mapping) or (isinstance(value, tuple) and prefix not in leaves)):
+        return {prefix: value}
+    found: dict[str, Any] = {}
+    for _, key, item in branches(value, prefix):
+        found |= flatten(item, key, leaves=leaves)
+    return found
+
+
+def nest(leaves: Mapping[str, Any]) -> Any:
+    """Undoes `flatten`."""
+    if UNNAMED in leaves:
+        return leaves[UNNAMED]
+    root: dict[str, Any] = {}
+    for key, leaf in leaves.items():
+        *parents, name = key.split("/")
+        branch = root
+        for parent in parents:
+            branch = branch.setdefault(parent, {})
+        branch[name] = leaf
+    return root
+
+
+def to_tensors(observation: Any, spec: ModelSpec, *, add_row_axis: bool) -> Tensors:
+    """An observation, or a batch of them, as arrays. Only the keys that are read are converted."""
+    if type(observation) is np.ndarray and observation.dtype.kind in "biuf":
+        return {UNNAMED: observation[None] if add_row_axis else observation}
+    read = spec.observations
+    # A bare tuple is one vector, unless the model reads its items by position.
+    whole = isinstance(observation, tuple) and spec.sole_key and not spec.sole_key[0].isdigit()
+    tensors: dict[str, Array] = {}
+    for key, value in flatten(observation, leaves=[UNNAMED] if whole else read or ()).items():
+        if read is None or key in read or key == UNNAMED:
+            tensors[key] = to_array(key, value, add_row_axis=add_row_axis)
+        else:
+            tensors[key] = _UNREAD  # Its name alone goes in the message if a key is missing.
+    return tensors
+
+
+def to_array(key: str, value: Any, *, add_row_axis: bool = False) -> Array:
+    """Numbers as NumPy reads them; text and files as one byte string a row."""
+    items = [value] if add_row_axis else value
+    if isinstance(items, np.ndarray) and items.dtype.kind in "OSU":
+        items = items.tolist()
+    if isinstance(items, list | tuple) and all(isinstance(item, str | bytes) for item in items):
+        # Not as NumPy strings, which drop the trailing zeros of a file.
+        return np.array(
+            [i.encode(errors="replace") if isinstance(i, str) else i for i in items], BYTES
+        )
+    try:
+        values = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InvalidInputError(f"observation {key!r} isn't an array: {error}") from None
+    return values[None] if add_row_axis else values
