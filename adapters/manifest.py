@@ -1,0 +1,190 @@
+"""The schema of policy.toml. docs/bundles.md says what each key does."""
+
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeAlias
+
+import msgspec
+from msgspec import Meta, field, inspect
+
+from ..core.errors import PolicyError, nearest
+
+MAX_MANIFEST_BYTES = 2**20
+
+Numbers: TypeAlias = float | list[float]
+Count: TypeAlias = Annotated[int, Meta(ge=1, le=2**24)]
+Index: TypeAlias = Annotated[int, Meta(ge=0, le=2**24)]
+Span: TypeAlias = Annotated[int, Meta(ge=1, le=1024)]
+Pixels: TypeAlias = Annotated[int, Meta(ge=0, le=8192)]
+
+
+class Table(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    def given(self, *names: str) -> list[str]:
+        """The keys, of these or of all, that aren't at their defaults, as the file spells them."""
+        return [
+            info.encode_name
+            for info in msgspec.structs.fields(self)
+            if (info.name in names or not names) and getattr(self, info.name) != info.default
+        ]
+
+
+class Normalize(Table, frozen=True, kw_only=True):
+    method: Literal["mean_std", "min_max", "quantile"]
+    key: str = ""
+    epsilon: Annotated[float, Meta(ge=0)] = 1e-8
+
+
+class Rotation(Table, frozen=True, kw_only=True):
+    source: str = field(name="from")
+    to: str
+    at: Index = 0
+
+
+class Image(Table, frozen=True, kw_only=True):
+    layout: Literal["hwc", "chw"] = "hwc"
+    channels: Literal["rgb", "bgr"] = "rgb"
+    flip: Literal["vertical", "horizontal"] | None = None
+    rotate: Literal[0, 90, 180, 270] = 0
+    crop: list[Pixels] | None = None
+    resize: tuple[Pixels, Pixels] | None = None
+    fit: Literal["stretch", "pad"] | None = None
+    anchor: Literal["center", "top_left", "bottom_right"] = "center"
+    interpolation: Literal["bilinear", "bilinear_no_antialias", "bicubic", "nearest"] = "bilinear"
+    model_layout: Literal["hwc", "chw"]
+    model_channels: Literal["rgb", "bgr"] = "rgb"
+    range: tuple[float, float]
+
+
+class Stage(Table, frozen=True, kw_only=True):
+    """What a part and a whole input have in common."""
+
+    shape: list[Count] | None = None
+    subtract: Numbers | None = None
+    scale: Numbers | None = None
+    offset: Numbers | None = None
+    normalize: Normalize | None = None
+    clip: tuple[Numbers, Numbers] | None = None
+    history: Span = 1
+    stride: Span = 1
+    start: Literal["repeat", "zeros"] = "repeat"
+
+
+ARITHMETIC = ("subtract", "scale", "offset", "normalize", "clip")
+
+
+class Part(Stage, frozen=True, kw_only=True):
+    source: str | None = field(name="from", default=None)
+    previous_action: bool = False
+    step: bool = False
+    constant: Numbers | None = None
+    noise: Literal["normal", "uniform", "gumbel"] | None = None
+
+    size: Count | None = None
+    default: Numbers | Literal["step"] | None = None
+    image: Image | None = None
+    slice: tuple[Index, Count] | None = None
+    reorder: list[Index] | None = None
+    rotation: Rotation | None = None
+    pad_to: Count | None = None
+
+
+class Input(Stage, frozen=True, kw_only=True):
+    parts: tuple[Part, ...] = ()
+    state: str | None = None
+    dtype: Literal["float32", "float64", "int64", "uint8", "bool"] | None = None
+
+
+class Gripper(Table, frozen=True, kw_only=True):
+    index: int | list[int]
+    threshold: float
+    below: float
+    above: float
+
+
+class Action(Table, frozen=True, kw_only=True):
+    output: str | None = None
+    chunk: bool | None = None
+    slice: tuple[Index, Count] | None = None
+    choose: Literal["argmax", "sample"] | None = None
+    unnormalize: Normalize | None = None
+    scale: Numbers | None = None
+    offset: Numbers | None = None
+    reorder: list[Index] | None = None
+    place: list[Index] | None = None
+    relative_to: Part | None = None
+    rotation: Rotation | None = None
+    gripper: Gripper | None = None
+    clip: tuple[Numbers, Numbers] | None = None
+
+
+class Meaning(Table, frozen=True, kw_only=True):
+    kind: Literal["absolute", "delta", "logits", "probabilities", "choice"] | None = None
+    units: str | None = None
+
+
+class Declarations(Table, frozen=True, kw_only=True):
+    """The part of a profile that its author writes."""
+
+    source: str | None = None
+    output: Meaning = Meaning()
+    action: Meaning = Meaning()
+    atol: Annotated[float, Meta(ge=0, le=1e6)] = 1e-4
+    rtol: Annotated[float, Meta(ge=0, le=1)] = 1e-4
+
+
+class Manifest(Table, frozen=True, kw_only=True):
+    format: Literal[1] = 1
+    model: str
+    statistics: str | None = None
+    horizon: Span | None = None
+    inputs: dict[str, Input] = {}
+    action: Action = Action()
+    profile: Declarations = Declarations()
+
+
+def read_text(path: Path, *, max_bytes: int) -> str:
+    """A text file of a bundle, the same whether or not a Windows editor saved it."""
+    try:
+        if path.stat().st_size > max_bytes:
+            raise PolicyError(f"{path} is over the limit of {max_bytes:,} bytes")
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise PolicyError(f"{path} can't be read: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise PolicyError(f"{path} isn't UTF-8 ({error}); save it as UTF-8") from None
+
+
+def read_manifest(path: Path) -> Manifest:
+    try:
+        document = tomllib.loads(read_text(path, max_bytes=MAX_MANIFEST_BYTES))
+        _check_names(document, inspect.type_info(Manifest), "")
+        return msgspec.convert(document, Manifest)
+    except (ValueError, RecursionError) as error:
+        raise PolicyError(f"{path}: {str(error).replace('`$.', '`')}") from None
+
+
+def _check_names(value: Any, schema: inspect.Type, where: str) -> None:
+    """Refuses unknown keys and choices, which msgspec would do without naming the valid ones."""
+    match schema, value:
+        case inspect.UnionType(), _:
+            for member in schema.types:
+                if isinstance(value, str) or not isinstance(member, inspect.LiteralType):
+                    _check_names(value, member, where)
+        case inspect.StructType(), dict():
+            fields = {info.encode_name: info.type for info in schema.fields}
+            for key, item in value.items():
+                if key not in fields:
+                    place = f"in {where}" if where else "at the top"
+                    raise ValueError(f"unknown key {key!r} {place}: {nearest(key, fields)}")
+                _check_names(item, fields[key], f"{where}.{key}".lstrip("."))
+        case inspect.DictType(), dict():
+            for key, item in value.items():
+                _check_names(item, schema.value_type, f"{where}.{key}")
+        case inspect.VarTupleType(), list():
+            for index, item in enumerate(value):
+                _check_names(item, schema.item_type, f"{where}[{index}]")
+        case inspect.LiteralType(), _ if value not in schema.values:
+            choices = nearest(str(value), map(str, schema.values))
+            raise ValueError(f"{where} can't be {value!r}: {choices}")
+        case _:
+            pass

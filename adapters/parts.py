@@ -1,0 +1,173 @@
+"""Parts: where each piece of a model's input comes from, and what is done to it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ..core.errors import PolicyError, listed
+from ..core.specs import Array, TensorSpec
+from . import noise
+from .chain import Chain
+from .history import Frames
+from .manifest import ARITHMETIC, Part, Stage
+from .statistics import Statistics
+
+_SOURCES = ("source", "previous_action", "step", "constant", "noise")
+
+
+@dataclass(frozen=True)
+class Feature:
+    """A value of one step."""
+
+    size: int
+    compute: Callable[[Frames], Array]
+    """Gives [n, size]."""
+    text: str
+
+
+class Sources:
+    """Builds parts, and notes what they read."""
+
+    def __init__(self, statistics: Statistics, *, action_size: int | None) -> None:
+        """`action_size` is that of one frame of the model's output, if it has just one output."""
+        self.statistics = statistics
+        self._action_size = action_size
+        self.observations: dict[str, TensorSpec] = {}
+        self.defaults: dict[str, Array | None] = {}
+        """For each optional key, its value; None stands for the step."""
+        self.seeded = False
+        self.reads_previous_action = False
+
+    def feature(self, part: Part, where: str, target: TensorSpec, *, remembered: bool) -> Feature:
+        """`target` has the shape of the model's input, and the type to read observations in."""
+        if len(kinds := part.given(*_SOURCES)) != 1:
+            raise PolicyError(
+                f"{where}: a part has one of from, previous_action, step, constant and noise; "
+                f"this has {listed(kinds)}"
+            )
+        if part.size is not None and part.shape is not None:
+            raise PolicyError(f"{where}: give size or shape, not both")
+        if part.source is None and (stray := part.given("default", "image")):
+            raise PolicyError(f"{where}: {stray[0]} needs an observation, in `from`")
+        if part.image is not None:
+            return self._image(part, where, target, remembered)
+
+        if part.source is None:
+            origin = self._computed(part, where)
+        else:
+            origin = self._observed(part, where, target.dtype, remembered)
+        chain = Chain(origin.size, where, self.statistics)
+        chain.slice(part.slice)
+        chain.reorder(part.reorder)
+        chain.rotate(part.rotation)
+        chain.pad(part.pad_to)
+        add_arithmetic(chain, part)
+        text = ", ".join([origin.text, *chain.described])
+        return Feature(chain.size, lambda frames: chain(origin.compute(frames)), text)
+
+    def _observed(self, part: Part, where: str, dtype: np.dtype[Any], remembered: bool) -> Feature:
+        key, size = str(part.source), _declared_size(part, where)
+        shape = (size,) if part.shape is None else tuple(part.shape)
+        if part.given(*ARITHMETIC, "rotation"):
+            dtype = np.dtype(np.float64)  # So that it is rounded once, at the end.
+        optional = part.default is not None
+        self._reads(key, TensorSpec(shape, dtype, optional=optional, history=remembered), where)
+        text = f"observation {key!r}"
+        if part.default == "step":
+            self.defaults[key] = None
+            text += " (by default the step)"
+        elif part.default is not None:
+            default = Chain(size, where, self.statistics).vector("default", part.default)
+            self.defaults[key] = np.broadcast_to(default, size).reshape(shape)
+            text += f" (by default {part.default})"
+        return Feature(size, lambda frames: frames.observations[key].reshape(-1, size), text)
+
+    def _computed(self, part: Part, where: str) -> Feature:
+        if part.step:
+            _check_size(part, 1, where)
+            return Feature(1, lambda frames: frames.steps[:, None], "the step")
+        if part.previous_action:
+            if self._action_size is None:
+                raise PolicyError(f"{where}: previous_action needs a model with one action output")
+            _check_size(part, self._action_size, where)
+            self.reads_previous_action = True
+            return Feature(
+                self._action_size, lambda f: np.asarray(f.previous_action), "last action"
+            )
+        if part.constant is not None:
+            sized = part.given("size", "shape")
+            size = _declared_size(part, where) if sized else max(1, np.size(part.constant))
+            values = Chain(size, where, self.statistics).vector("constant", part.constant)
+            return Feature(
+                size, lambda f: np.broadcast_to(values, (len(f.steps), size)), "constant"
+            )
+        kind, size = str(part.noise), _declared_size(part, where)
+        self.seeded = True
+        return Feature(
+            size,
+            lambda frames: noise.draw(kind, where, np.asarray(frames.seeds), frames.steps, size),
+            f"{kind} noise",
+        )
+
+    def _image(self, part: Part, where: str, target: TensorSpec, remembered: bool) -> Feature:
+        from .images import Camera  # Only bundles with images pay for importing Pillow.
+
+        assert part.image is not None
+        if stray := part.given("size", "default", "slice", "reorder", "rotation", "pad_to"):
+            raise PolicyError(f"{where}: {stray[0]} doesn't apply to an image")
+        key, per_channel = str(part.source), Chain(3, where, self.statistics)
+        add_arithmetic(per_channel, part)
+        if target.dtype.kind != "f" and (per_channel.described or part.image.range != (0, 255)):
+            raise PolicyError(f"{where}: the model takes {target.dtype}, so set range = [0, 255]")
+        camera = Camera(
+            key,
+            part.image,
+            shape=part.shape,
+            model_shape=tuple(size or 1 for size in target.shape),
+            per_channel=per_channel,
+            where=where,
+        )
+        self._reads(key, replace(camera.spec, history=remembered), where)
+        size = math.prod(camera.shape)
+
+        def compute(frames: Frames) -> Array:
+            pixels = camera(frames.observations[key]).reshape(-1, size)
+            return pixels if target.dtype.kind == "f" else pixels.round()
+
+        return Feature(size, compute, ", ".join([f"observation {key!r}", *camera.describe()]))
+
+    def _reads(self, key: str, spec: TensorSpec, where: str) -> None:
+        known = self.observations.setdefault(key, spec)
+        if (known.shape, known.image, known.optional) != (spec.shape, spec.image, spec.optional):
+            raise PolicyError(
+                f"{where}: every part that reads {key!r} must declare it alike, "
+                f"but one has {known} and this has {spec}, or their defaults differ"
+            )
+        dtype = np.result_type(known.dtype, spec.dtype)
+        self.observations[key] = replace(spec, dtype=dtype, history=known.history or spec.history)
+
+
+def add_arithmetic(chain: Chain, stage: Stage) -> None:
+    chain.subtract(stage.subtract)
+    chain.scale(stage.scale)
+    chain.offset(stage.offset)
+    chain.normalize(stage.normalize)
+    chain.clip(stage.clip)
+
+
+def _declared_size(part: Part, where: str) -> int:
+    if part.shape is not None:
+        return math.prod(part.shape)
+    if part.size is None:
+        raise PolicyError(
+            f"{where}: `size` is missing: how many values there are, before any slice"
+        )
+    return part.size
+
+
+def _check_size(part: Part, size: int, where: str) -> None:
+    if part.given("size", "shape") and _declared_size(part, where) != size:
+        raise PolicyError(f"{where}.size: expected {size}, got {_declared_size(part, where)}")

@@ -1,0 +1,179 @@
+"""All the adapters of one policy, built from its declarations and its model's signature."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from ..core.episodes import Cells
+from ..core.errors import PolicyError, listed, nearest
+from ..core.ids import seeds_from_ids
+from ..core.rows import History, PredictRequest
+from ..core.specs import BYTES, Array, ModelSpec, Specs, Tensors
+from .actions import ActionAdapter, adapts
+from .history import Frames, PastChunks
+from .inputs import Batch, InputAdapter
+from .manifest import Input, Manifest
+from .parts import Sources
+from .statistics import Statistics
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What a forward pass takes and gives for one row, its own state aside."""
+
+    inputs: Specs
+    outputs: Specs
+    """One frame of each action."""
+    chunk: int = 1
+    state_bytes: int = 0
+    """What a recurrent model keeps for each episode."""
+    conventions: Mapping[str, Input] = field(default_factory=dict[str, Input])
+    """How to fill the inputs that policy.toml doesn't mention, if not from keys of their names."""
+
+
+class Plan:
+    def __init__(self, manifest: Manifest, signature: Signature, statistics: Statistics) -> None:
+        """Raises PolicyError, naming the key, for declarations that don't fit the model."""
+        sole = next(iter(signature.outputs.values())) if len(signature.outputs) == 1 else None
+        action_size = None if sole is None else math.prod(size or 1 for size in sole.shape)
+        sources = Sources(statistics, action_size=action_size)
+        declared = _declarations(manifest, signature)
+        self._inputs = {
+            name: InputAdapter(name, declared.get(name, Input()), target, sources)
+            for name, target in signature.inputs.items()
+        }
+        self._action = None
+        if adapts(manifest.action, manifest.profile):
+            if sole is None:
+                raise PolicyError(f"action: set `output` to one of {listed(signature.outputs)}")
+            self._action = ActionAdapter(manifest.action, manifest.profile, sole, sources)
+        if (manifest.horizon or 1) > signature.chunk:
+            raise PolicyError(
+                f"horizon: {manifest.horizon} is more than the model's chunk of {signature.chunk}. "
+                "If the output's first axis is a chunk, set [action] chunk = true"
+            )
+
+        self._defaults = sources.defaults
+        self._observations = sources.observations
+        self._images = [key for key, spec in sources.observations.items() if spec.image]
+        self._past_chunks = None
+        if sources.reads_previous_action:
+            self._past_chunks = PastChunks(frames=signature.chunk, size=action_size or 0)
+        history_bytes = sum(adapter.history_bytes for adapter in self._inputs.values())
+        chunk_bytes = 0 if self._past_chunks is None else self._past_chunks.episode_bytes
+        state_bytes = signature.state_bytes + history_bytes + chunk_bytes
+        self.wants_history = history_bytes > 0
+        self.row_bytes = sum(adapter.row_bytes for adapter in self._inputs.values())
+        """The size of one row of the model's inputs."""
+        actions = signature.outputs
+        if self._action is not None:
+            actions = dict.fromkeys(actions, self._action.spec)
+        self.spec = ModelSpec(
+            observations=sources.observations,
+            actions=actions,
+            chunk=signature.chunk,
+            horizon=manifest.horizon or 1,
+            stateful=state_bytes > 0,
+            state_bytes=state_bytes,
+            recurrent=signature.state_bytes > 0,
+            reads_previous_action=sources.reads_previous_action,
+            continuous=all(spec.dtype.kind == "f" for spec in actions.values())
+            and (self._action is None or self._action.continuous),
+            seeded=sources.seeded,
+        )
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "inputs": {name: adapter.described for name, adapter in self._inputs.items()},
+            "action": [] if self._action is None else self._action.described,
+        }
+
+    def complete(self, request: PredictRequest) -> PredictRequest:
+        """Fills in what a checked request may leave out, so that any two can be merged."""
+        seeds = played = history = None
+        if self.spec.seeded:
+            seeds = seeds_from_ids(request.episodes) if request.seeds is None else request.seeds
+        if self._past_chunks is not None:
+            played = np.zeros_like(request.steps) if request.played is None else request.played
+        if self.wants_history and request.history is not None:
+            past = self._completed(request.history.observations, request.history.steps, past=True)
+            history = replace(request.history, observations=past)
+        observations = self._completed(request.observations, request.steps, past=False)
+        if (
+            observations is request.observations
+            and seeds is request.seeds
+            and played is request.played
+            and history is request.history
+        ):
+            return request
+        return PredictRequest(request.episodes, request.steps, observations, seeds, played, history)
+
+    def gather(self, request: PredictRequest, cells: Cells | None) -> Batch:
+        """Raises RowsRefusedError for rows that name a frame which was never predicted."""
+        now = Frames(request.steps, request.observations, request.seeds, None)
+        if self._past_chunks is not None and cells is not None and request.played is not None:
+            rows = np.arange(len(request))
+            now.previous_action = self._past_chunks.previous_actions(
+                cells, rows, request.steps, request.played
+            )
+        if request.history is None:
+            return Batch(now, None, None, cells)
+        past = self._past(request.history, request.seeds, cells)
+        return Batch(now, past, request.history.counts, cells)
+
+    def inputs(self, batch: Batch) -> Tensors:
+        """The model's inputs. Histories advance, in the cells that the batch writes."""
+        return {name: adapter(batch) for name, adapter in self._inputs.items()}
+
+    def actions(self, outputs: Tensors, batch: Batch) -> Tensors:
+        """The actions for the model's finite outputs, both [rows, frames, ...]."""
+        if self._past_chunks is not None and batch.cells is not None:
+            self._past_chunks.remember(batch.cells, batch.now.steps, *outputs.values())
+        if self._action is None:
+            return outputs
+        return {key: self._action(chunks, batch.now) for key, chunks in outputs.items()}
+
+    def _past(self, history: History, seeds: Array | None, cells: Cells | None) -> Frames:
+        owners = history.owners()
+        past = Frames(history.steps, history.observations, None, None)
+        if seeds is not None:
+            past.seeds = seeds[owners]
+        if self._past_chunks is not None and cells is not None:
+            past.previous_action = self._past_chunks.previous_actions(
+                cells, owners, history.steps, history.played
+            )
+        return past
+
+    def _completed(self, observations: Tensors, steps: Array, *, past: bool) -> Tensors:
+        if not self._defaults and not self._images:
+            return observations
+        completed = dict(observations)
+        for key, default in self._defaults.items():
+            spec = self._observations[key]
+            if key not in completed and (spec.history or not past):
+                shape = [size or 1 for size in spec.shape]
+                value = steps.reshape(-1, *[1] * len(shape)) if default is None else default
+                completed[key] = np.broadcast_to(value, (len(steps), *shape)).astype(spec.dtype)
+        for key in self._images:
+            # One object a row, so that cameras of any size, and files, merge without a copy.
+            if key in completed and completed[key].dtype != BYTES:
+                completed[key] = np.fromiter(completed[key], BYTES, len(steps))
+        return completed
+
+
+def _declarations(manifest: Manifest, signature: Signature) -> dict[str, Input]:
+    declared = dict(signature.conventions)
+    for name, table in manifest.inputs.items():
+        if table.state is not None:
+            if stray := set(table.given()) - {"state", "shape", "dtype"}:
+                raise PolicyError(f"inputs.{name}: {min(stray)} doesn't apply to state")
+        elif name not in signature.inputs:
+            raise PolicyError(
+                f"inputs.{name}: the model has no such input: {nearest(name, signature.inputs)}"
+            )
+        elif set(table.given()) - {"shape", "dtype"}:
+            declared[name] = table
+    return declared

@@ -1,0 +1,89 @@
+"""Conversions between the ways that robots and policies write a rotation."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+from ..core.errors import InvalidInputError, nearest
+from ..core.specs import Array
+
+
+@dataclass(frozen=True)
+class Format:
+    size: int
+    read: Callable[[Array], Rotation] | None
+    write: Callable[[Rotation], Array]
+
+
+def _unit(vectors: Array) -> Array:
+    lengths = np.linalg.norm(vectors, axis=-1, keepdims=True)
+    if not ((lengths > 1e-12) & np.isfinite(lengths)).all():
+        raise InvalidInputError("a quaternion or a 6D rotation is zero, infinite or degenerate")
+    return vectors / lengths
+
+
+def _orthonormal(six: Array, axis: int) -> Rotation:
+    first = _unit(six[:, :3])
+    second = _unit(six[:, 3:] - first * (first * six[:, 3:]).sum(axis=1, keepdims=True))
+    return Rotation.from_matrix(np.stack([first, second, np.cross(first, second)], axis=axis))
+
+
+def _unwrapped_axis_angle(rotation: Rotation) -> Array:
+    """With angles up to 2 pi, by the quaternion's sign, so that it doesn't jump at a half turn."""
+    quaternion = rotation.as_quat()
+    sine = np.linalg.norm(quaternion[:, :3], axis=1, keepdims=True)
+    return quaternion[:, :3] * (2 * np.arctan2(sine, quaternion[:, 3:]) / np.maximum(sine, 1e-300))
+
+
+_FORMATS = {
+    "quat_xyzw": Format(4, lambda q: Rotation.from_quat(_unit(q)), lambda r: r.as_quat(True)),
+    "quat_wxyz": Format(
+        4,
+        lambda q: Rotation.from_quat(_unit(q), scalar_first=True),
+        lambda r: r.as_quat(True, scalar_first=True),
+    ),
+    "axis_angle": Format(3, Rotation.from_rotvec, Rotation.as_rotvec),
+    "axis_angle_unwrapped": Format(3, Rotation.from_rotvec, _unwrapped_axis_angle),
+    "matrix": Format(
+        9,
+        lambda m: _orthonormal(m[:, :6], axis=1),
+        lambda r: r.as_matrix().reshape(-1, 9),
+    ),
+    "6d_rows": Format(
+        6,
+        lambda six: _orthonormal(six, axis=1),
+        lambda r: r.as_matrix()[:, :2].reshape(-1, 6),
+    ),
+    "6d_columns": Format(
+        6,
+        lambda six: _orthonormal(six, axis=2),
+        lambda r: r.as_matrix().transpose(0, 2, 1)[:, :2].reshape(-1, 6),
+    ),
+    "gravity": Format(3, None, lambda r: -r.as_matrix()[:, 2]),
+}
+
+
+def _find(name: str) -> Format:
+    if name in _FORMATS:
+        return _FORMATS[name]
+    if re.fullmatch(r"euler_(?!.?(.)\1)([xyz]{3}|[XYZ]{3})", name):
+        axes = name.removeprefix("euler_")
+        return Format(3, lambda a: Rotation.from_euler(axes, a), lambda r: r.as_euler(axes))
+    choices = nearest(name, [*_FORMATS, "euler_xyz", "euler_XYZ"])
+    raise ValueError(f"unknown format {name!r}: {choices}, or Euler angles in another order")
+
+
+def converter(source: str, target: str) -> tuple[int, int, Callable[[Array], Array]]:
+    """The sizes before and after, and a function over [n, size]. Raises ValueError for a name."""
+    before, after = _find(source), _find(target)
+    read = before.read
+    if read is None:
+        raise ValueError(f"{source!r} has lost the heading, so it can't be converted from")
+    if source.startswith("quat") and target.startswith("quat"):
+        # Only the order changes: a policy can tell q from -q.
+        order = [source[-4:].index(axis) for axis in target[-4:]]
+        return 4, 4, lambda quaternions: quaternions[:, order]
+    return before.size, after.size, lambda values: after.write(read(values.astype(np.float64)))
