@@ -1,0 +1,104 @@
+"""Puts a policy together from a bundle: its forward pass, its adapters, and their proof."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ..adapters.bundle import MANIFEST, PAIRS, Bundle, Profile, names_factory
+from ..adapters.manifest import Manifest
+from ..adapters.plan import Plan, Signature
+from ..core.errors import PolicyError
+from ..core.factories import explain, import_factory
+from ..core.model import RuntimeModel
+from ..core.specs import ModelSpec
+from .forward import Forward
+from .loading import DeviceChoice
+from .pairs import Pairs
+from .policy import Policy
+from .python import PythonForward
+
+
+def load(source: str | Path, device: DeviceChoice) -> RuntimeModel:
+    if Path(source).exists():
+        return load_bundle(Bundle.open(Path(source)), device)[0]
+    if isinstance(source, str) and names_factory(source):
+        return _load_factory(source)
+    raise PolicyError(
+        f"{str(source)!r} doesn't exist. A policy is an .onnx file, a folder with {MANIFEST}, "
+        "module:factory, or mock"
+    )
+
+
+def load_bundle(
+    bundle: Bundle, device: DeviceChoice, *, check: bool = True
+) -> tuple[Policy, Profile]:
+    """With `check`, a bundle that differs from its recorded profile or pairs is refused."""
+    if bundle.is_python:
+        profile = _profile(bundle, [], check=check)
+        forward, signature = _python_forward(bundle)
+    else:
+        from .onnx.forward import OnnxForward
+        from .onnx.graph import Graph
+
+        graph = Graph.read(bundle.model_path)
+        folder = Path(bundle.manifest.model).parent
+        profile = _profile(
+            bundle, [(folder / name).as_posix() for name in graph.files], check=check
+        )
+        forward = OnnxForward(graph, bundle.manifest, device)
+        signature = forward.signature
+
+    try:
+        plan = Plan(bundle.manifest, signature, bundle.statistics())
+    except PolicyError as error:
+        raise PolicyError(f"{bundle.folder / MANIFEST}: {error}") from None
+    findings: dict[str, Any] = {"source": bundle.manifest.model, **forward.findings}
+    findings |= {"plan": plan.describe(), "profile": msgspec.to_builtins(profile)}
+    spec = replace(
+        plan.spec,
+        reproducible=forward.reproducible,
+        # A Python model's code isn't among the hashed files.
+        version=None if bundle.is_python else profile.version,
+        findings=findings,
+    )
+    policy = Policy(forward, plan, spec)
+    policy.warm_up([1, 2])
+    if PAIRS in profile.files:
+        pairs = Pairs.load(bundle.folder / PAIRS)
+        findings["pairs"] = {"count": len(pairs.steps), "difference": pairs.verify(policy, profile)}
+    return policy, profile
+
+
+def _profile(bundle: Bundle, model_files: Sequence[str], *, check: bool) -> Profile:
+    return (
+        bundle.checked_profile(model_files) if check else bundle.profile(model_files, pairs=False)
+    )
+
+
+def _python_forward(bundle: Bundle) -> tuple[Forward, Signature]:
+    if all(declared.state is not None for declared in bundle.manifest.inputs.values()):
+        raise PolicyError(f"{bundle.folder / MANIFEST}: a Python model needs its [inputs] declared")
+    forward = PythonForward(_make(bundle.manifest.model, bundle.folder), bundle.manifest)
+    return forward, forward.signature()
+
+
+def _load_factory(name: str) -> RuntimeModel:
+    model = _make(name, Path.cwd(), RuntimeModel)
+    if isinstance(model, RuntimeModel):
+        return model
+    forward = PythonForward(model, Manifest(model=name))
+    findings = {"source": name, **forward.findings}
+    return Policy(forward, None, ModelSpec(stateful=False, seeded=False, findings=findings))
+
+
+def _make(name: str, folder: Path, *also_allowed: type) -> Any:
+    try:
+        model = import_factory(name, folder)()
+    except Exception as error:
+        raise PolicyError(f"{name} failed: {explain(error)}") from error
+    if not callable(model) and not isinstance(model, also_allowed):
+        raise PolicyError(f"{name} must return a batched callable, not {type(model).__name__}")
+    return model

@@ -1,0 +1,122 @@
+"""The forward pass of an ONNX graph, on the CPU or on CUDA."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import numpy as np
+
+from ...adapters.manifest import Manifest
+from ...core.episodes import Cells
+from ...core.machine import usable_cpus
+from ...core.rows import concatenate
+from ...core.specs import Array, Tensors
+from ..forward import Forward
+from ..loading import HEAVY_BYTES, DeviceChoice
+from .devices import CPU, choose_device
+from .graph import Graph
+from .preparation import prepare
+from .state import StatePools
+
+_MAX_THREADS = 16
+_MIN_THREAD_S = 0.0003  # Less work than this isn't worth waking a thread for.
+_SLICE_ROWS = 256  # A small model's activations for this many rows stay in the cache.
+_HEAVY_SLICE_ROWS = 32
+
+_Outcome = tuple[Tensors, Array | None]
+
+
+class OnnxForward(Forward):
+    steady = True
+
+    def __init__(self, graph: Graph, manifest: Manifest, choice: DeviceChoice) -> None:
+        device, heavy = choose_device(choice), graph.num_bytes >= HEAVY_BYTES
+        threads = min(usable_cpus(), _MAX_THREADS)
+        prepared = prepare(graph, manifest, device, threads=threads if heavy else 1)
+        self.signature = prepared.signature
+        self.batched = prepared.refusal is None
+        self.reproducible = prepared.reproducible
+
+        self._session, self._roles, self._row_s = prepared.session, prepared.roles, prepared.row_s
+        self._ports = [port for port in prepared.ports if port.name not in self._roles.state]
+        state = [port for port in prepared.ports if port.name in self._roles.state]
+        self._pools = StatePools(state, device) if state else None
+        self._on_device = dict.fromkeys(self._roles.state.values())
+        self._to_host = [
+            name for name in self._roles.actions.values() if name not in self._on_device
+        ]
+        self._shapes = {
+            key: (-1, self.signature.chunk, *(size or 1 for size in spec.shape))
+            for key, spec in self.signature.outputs.items()
+        }
+
+        self._row_threads = threads if device is CPU and not heavy else 1
+        self._helpers = ThreadPoolExecutor(threads, thread_name_prefix="rows")
+        self._slice_rows = _HEAVY_SLICE_ROWS if heavy else _SLICE_ROWS
+        if device is not CPU or not self.batched:
+            self._slice_rows = 2**31 if self.batched else 1
+        self.findings = {
+            "device": device.name,
+            "threads": threads if device is CPU else 1,
+            "batched": self.batched,
+            "batching": prepared.refusal or _proof_in_words(prepared.difference or 0.0),
+            "action_outputs": [*self._roles.actions.values()],
+            "state": self._roles.state,
+            "notes": self._roles.notes,
+        }
+
+    def run(self, inputs: Tensors, cells: Cells | None) -> _Outcome:
+        num_rows = len(inputs[self._ports[0].name])
+        if self._pools is not None and cells is not None:
+            self._pools.reserve(cells.capacity)
+        threads = min(self._row_threads, num_rows, int(num_rows * self._row_s / _MIN_THREAD_S)) or 1
+        if threads == 1 and num_rows <= self._slice_rows:
+            outputs, bad_state = self._run_slice(inputs, cells, slice(None))
+        else:
+            outcomes = self._run_slices(inputs, cells, num_rows, threads)
+            outputs = concatenate([outputs for outputs, _ in outcomes])
+            masks = [mask for _, mask in outcomes if mask is not None]
+            bad_state = np.concatenate(masks) if masks else None
+        return outputs, bad_state if bad_state is not None and np.count_nonzero(bad_state) else None
+
+    def _run_slices(
+        self, inputs: Tensors, cells: Cells | None, num_rows: int, threads: int
+    ) -> list[_Outcome]:
+        """Each thread takes the next slice when it is free, so a busy core holds nobody up."""
+        size = math.ceil(num_rows / (threads * math.ceil(num_rows / threads / self._slice_rows)))
+        starts = iter(range(0, num_rows, size))
+        outcomes: dict[int, _Outcome] = {}
+
+        def work() -> None:
+            for start in starts:
+                outcomes[start] = self._run_slice(inputs, cells, slice(start, start + size))
+
+        helpers = [self._helpers.submit(work) for _ in range(threads - 1)]
+        try:
+            work()
+        finally:
+            begun = [helper for helper in helpers if not helper.cancel()]
+            wait(begun)  # Even after a failure, since they write state.
+        for helper in begun:
+            helper.result()
+        return [outcomes[start] for start in sorted(outcomes)]
+
+    def _run_slice(self, inputs: Tensors, cells: Cells | None, rows: slice) -> _Outcome:
+        feeds = {port.name: port.from_rows(inputs[port.name][rows]) for port in self._ports}
+        if self._pools is None or cells is None:
+            values, bad_state = self._session.run(feeds, self._to_host), None
+        else:
+            feeds |= self._pools.read(cells.read[rows])
+            values = self._session.run(feeds, self._to_host, self._on_device)
+            state = {name: values[output] for name, output in self._roles.state.items()}
+            bad_state = self._pools.write(cells.write[rows], state)
+        outputs: dict[str, Array] = {}
+        for key, name in self._roles.actions.items():
+            value = values[name].numpy() if name in self._on_device else values[name]
+            outputs[key] = value.reshape(self._shapes[key])
+        return outputs, bad_state
+
+
+def _proof_in_words(difference: float) -> str:
+    if difference:
+        return f"rows are within {difference:.1g} of single runs, as a share of the output's size"
+    return "rows equal single runs bit for bit"

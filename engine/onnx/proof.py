@@ -1,0 +1,122 @@
+"""Proves that a batched graph gives each row what the original gives it alone."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ...core.errors import PolicyError
+from ...core.specs import Array, describe
+from .devices import Session
+from .graph import Port
+
+# Large values saturate a network and small ones barely move it. Either can hide mixed rows.
+_SCALES = (1.0, 0.1, 3.0, 0.5, 10.0)
+
+
+class UnprovenError(Exception):
+    """Says why batching couldn't be shown to be right."""
+
+
+class Probes:
+    """Random rows, and the original graph's outputs for each."""
+
+    def __init__(
+        self, original: Session, ports: Sequence[Port], outputs: Sequence[str], *, count: int
+    ) -> None:
+        self._inputs: list[dict[str, Array]] = []
+        self._outputs: list[dict[str, Array]] = []
+        rng, failure = np.random.default_rng(0), None
+        for index in range(count):
+            row = {port.name: _probe(port, index, rng) for port in ports}
+            try:
+                answer = original.run(row, outputs)
+            except Exception as error:  # Random values may be illegal, as an index for example.
+                failure = error
+            else:
+                self._inputs.append(row)
+                self._outputs.append({name: values.copy() for name, values in answer.items()})
+        if not self._outputs:
+            raise PolicyError(f"the model doesn't run: {failure}")
+
+    @property
+    def example(self) -> Mapping[str, Array]:
+        """The outputs for one row."""
+        return self._outputs[0]
+
+    def batch(self, ports: Sequence[Port], rows: Sequence[int]) -> dict[str, Array]:
+        """Inputs for a batch of these probes. Row numbers wrap around."""
+        chosen = [self._inputs[row % len(self._inputs)] for row in rows]
+        if len(chosen) == 1:
+            return chosen[0]
+        return {
+            port.name: np.concatenate([row[port.name] for row in chosen], port.batch_axis or 0)
+            for port in ports
+        }
+
+    def prove(
+        self, batched: Session, ports: Sequence[Port], axes: Mapping[str, int], tolerance: float
+    ) -> float:
+        """The largest difference, as a share of its output's size. Raises UnprovenError.
+
+        `axes` gives each output's batch axis.
+        """
+        count, largest = len(self._inputs), 0.0
+        for rows in (range(count), range(count - 1, -1, -2), [count // 2]):
+            try:
+                outputs = batched.run(self.batch(ports, rows), [*axes])
+            except Exception as error:
+                raise UnprovenError(f"it fails at batch {len(rows)}: {brief(error)}") from None
+            for name, axis in axes.items():
+                difference = self._difference(name, outputs[name], axis, rows)
+                if difference > tolerance:
+                    raise UnprovenError(
+                        f"at batch {len(rows)}, {name!r} differs from single runs by "
+                        f"{difference:.2g} of its size"
+                    )
+                largest = max(largest, difference)
+        return largest
+
+    def check_telling(self, actions: Sequence[str]) -> None:
+        """Raises UnprovenError if the probes couldn't show rows being swapped."""
+        for name in actions:
+            finite = [row[name] for row in self._outputs if np.isfinite(row[name]).all()]
+            if len({values.tobytes() for values in finite}) < 2:
+                raise UnprovenError(f"random observations don't give different values of {name!r}")
+
+    def _difference(self, name: str, got: Array, axis: int, rows: Sequence[int]) -> float:
+        singles = [self._outputs[row][name] for row in rows]
+        if any(single.shape != singles[0].shape for single in singles):
+            raise UnprovenError(f"the shape of {name!r} depends on the observation")
+        expected = np.concatenate(singles, axis) if axis else np.stack(singles)
+        if got.size != expected.size:
+            raise UnprovenError(
+                f"at batch {len(rows)}, {name!r} is {describe(got.dtype, got.shape)}"
+            )
+        got, expected = got.reshape(expected.shape).astype("f8"), expected.astype("f8")
+        differs = (got != expected) & ~(np.isnan(got) & np.isnan(expected))
+        if not differs.any():
+            return 0.0
+        if singles[0].dtype.kind != "f":
+            return np.inf
+        size = np.abs(expected[np.isfinite(expected)]).max(initial=np.finfo("f4").tiny)
+        return float(
+            np.nan_to_num(np.abs(got[differs] - expected[differs]) / size, nan=np.inf).max()
+        )
+
+
+def _probe(port: Port, index: int, rng: np.random.Generator) -> Array:
+    if port.dtype.kind != "f":
+        values = rng.integers(256 if port.dtype == np.uint8 else 2, size=port.shape)
+    elif "mask" in port.name:
+        values = rng.random(port.shape) < 0.8
+    elif index % 3 == 0:
+        values = rng.random(port.shape)  # Some inputs, such as images, are never negative.
+    else:
+        values = rng.normal(scale=_SCALES[index % len(_SCALES)], size=port.shape)
+    return np.asarray(values, port.dtype)
+
+
+def brief(error: Exception) -> str:
+    """The end of an ONNX Runtime error, which is where it says what is wrong."""
+    text = " ".join(str(error).split())
+    return text if len(text) <= 240 else "..." + text[-240:]

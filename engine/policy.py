@@ -1,0 +1,175 @@
+"""A policy: episode state, adapters and a forward pass, behind the RuntimeModel contract."""
+
+import time
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from ..adapters.plan import Plan
+from ..core.checks import check_request, has_repeats, nan_faults
+from ..core.episodes import Cells, EpisodeTable, RowsRefusedError
+from ..core.errors import InvalidInputError, MotorpoolError
+from ..core.ids import new_episode_ids
+from ..core.model import Result, RuntimeModel, as_error, unwrap
+from ..core.replies import non_finite_rows, with_broken_rows
+from ..core.rows import Prediction, PredictRequest, RowFault, Timing, marked, merge, split, stitch
+from ..core.specs import Array, ModelSpec, Tensors
+from .forward import Forward
+from .runner import Runner
+
+MAX_PASS_BYTES = 2**28
+"""Of model inputs in one pass. A few small JPEGs can decode to far more than came on the wire."""
+
+
+class Policy(RuntimeModel):
+    fuses_predicts = True
+
+    def __init__(self, forward: Forward, plan: Plan | None, spec: ModelSpec) -> None:
+        """With no plan, observations go to the model as they come, and its outputs are actions."""
+        self.spec = spec
+        self.wants_history = plan is not None and plan.wants_history
+        self._forward = forward
+        self._plan = plan
+        self._runner = Runner(may_inline=forward.steady)
+        self._max_pass_rows = max(1, MAX_PASS_BYTES // (plan.row_bytes if plan else 1))
+        self._episodes = None
+        if spec.stateful:
+            furthest = spec.horizon if spec.recurrent else spec.chunk or 1
+            self._episodes = EpisodeTable(max_advance=1 if self.wants_history else furthest)
+
+    @property
+    def num_episodes(self) -> int:
+        """How many episodes it holds state for."""
+        return 0 if self._episodes is None else len(self._episodes)
+
+    async def predict(self, request: PredictRequest) -> Prediction:
+        (result,) = await self.predict_group([request])
+        return unwrap(result)
+
+    async def predict_group(self, requests: Sequence[PredictRequest]) -> list[Result]:
+        num_rows = sum([request.steps.size for request in requests])
+        return await self._runner.run(lambda: self.answer(requests), num_rows)
+
+    async def reset_adapter(self, episodes: Array) -> None:
+        if (table := self._episodes) is not None:
+            self._runner.soon(lambda: table.drop(episodes))
+
+    async def release_adapter(self, timeout_s: float) -> None:
+        if self._episodes is not None:
+            self._runner.soon(self._episodes.clear)
+
+    def answer(self, requests: Sequence[PredictRequest]) -> list[Result]:
+        """`predict_group`, in this thread. Not for use while the policy is serving."""
+        results: dict[int, Result] = {}
+        alike: dict[Hashable, dict[int, PredictRequest]] = {}
+        for index, request in enumerate(requests):
+            try:
+                request = check_request(request, self.spec)
+            except InvalidInputError as error:
+                results[index] = error
+                continue
+            if self._plan is None:
+                bare = PredictRequest(request.episodes, request.steps, request.observations)
+                alike.setdefault(_layout(request.observations), {})[index] = bare
+            else:
+                alike.setdefault(None, {})[index] = self._plan.complete(request)
+        for group in alike.values():
+            results.update(zip(group, self._answer_together([*group.values()]), strict=True))
+        return [results[index] for index in range(len(requests))]
+
+    def warm_up(self, batch_sizes: Sequence[int]) -> None:
+        """Runs throwaway episodes, so that the first client doesn't pay for lazy set-up."""
+        if self.spec.observations is None:
+            return
+        rng = np.random.default_rng(0)
+        for num_rows in batch_sizes:
+            observations = {
+                key: rng.random([num_rows, *(size or 1024 for size in spec.shape)]).astype(
+                    spec.dtype
+                )
+                for key, spec in self.spec.observations.items()
+                if not spec.optional
+            }
+            steps = np.zeros(num_rows, np.int64)
+            request = PredictRequest(new_episode_ids(num_rows), steps, observations)
+            self.answer([request])
+            self.forget(request.episodes)
+
+    def forget(self, episodes: Array) -> None:
+        """`reset_adapter`, in this thread. Not for use while the policy is serving."""
+        if self._episodes is not None:
+            self._episodes.drop(episodes)
+
+    def _answer_together(self, requests: list[PredictRequest]) -> Sequence[Result]:
+        batch = merge(requests)
+        if len(requests) > 1 and self._episodes is not None and has_repeats(batch.episodes):
+            # An episode's steps, or a step and its repeat, must follow one another.
+            half = len(requests) // 2
+            return [
+                *self._answer_together(requests[:half]),
+                *self._answer_together(requests[half:]),
+            ]
+        try:
+            return split(self._isolating_faults(batch), requests)
+        except MotorpoolError as error:
+            return [error] * len(requests)
+
+    def _isolating_faults(self, batch: PredictRequest) -> Prediction:
+        """Runs a batch so that only the rows which cause a failure share in it."""
+        faults: Sequence[RowFault] = []
+        try:
+            if len(batch) <= self._max_pass_rows:
+                return self._step(batch)
+        except RowsRefusedError as refused:
+            faults = refused.faults
+        except Exception as error:
+            if len(batch) == 1:
+                return Prediction({}, [RowFault(0, as_error(error))])
+        first_half = np.arange(len(batch)) < len(batch) // 2
+        shares = [~marked(len(batch), faults)] if faults else [first_half, ~first_half]
+        parts = [(rows, self._isolating_faults(batch.take(rows))) for rows in shares if rows.any()]
+        return stitch(parts, faults)
+
+    def _step(self, batch: PredictRequest) -> Prediction:
+        """One pass. State is committed only for the rows whose outputs are sound."""
+        if faults := nan_faults(batch):
+            raise RowsRefusedError(faults)
+        if self._episodes is None:
+            return self._pass(batch, None)
+        cells = self._episodes.admit(batch)
+        try:
+            prediction = self._pass(batch, cells)
+        except BaseException:
+            self._episodes.settle(batch, cells, failed=np.ones(len(batch), bool))
+            raise
+        failed = marked(len(batch), prediction.faults) if prediction.faults else None
+        self._episodes.settle(batch, cells, failed)
+        return prediction
+
+    def _pass(self, batch: PredictRequest, cells: Cells | None) -> Prediction:
+        start = time.perf_counter()
+        gathered = self._plan and self._plan.gather(batch, cells)
+        inputs = self._plan.inputs(gathered) if self._plan and gathered else batch.observations
+
+        forward_start = time.perf_counter()
+        actions, bad_state = self._forward.run(inputs, cells)
+        forward_s = time.perf_counter() - forward_start
+
+        # Checked before the adapters, since clipping or an argmax would hide it.
+        if (broken := non_finite_rows(actions)) is not None:
+            actions = {key: np.nan_to_num(v, posinf=0, neginf=0) for key, v in actions.items()}
+        if self._plan and gathered:
+            actions = self._plan.actions(actions, gathered)
+        adapt_s = time.perf_counter() - start - forward_s
+
+        batch_rows = len(batch) if self._forward.batched else 1
+        prediction = Prediction(actions, (), Timing(0.0, adapt_s, forward_s, batch_rows))
+        for rows, what in ((broken, "output"), (bad_state, "new state")):
+            if rows is not None:
+                message = f"the model's {what} holds NaN or infinity"
+                prediction = with_broken_rows(prediction, rows, message)
+        return prediction
+
+
+def _layout(observations: Tensors) -> Hashable:
+    return frozenset((key, values.dtype, values.shape[1:]) for key, values in observations.items())

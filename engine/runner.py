@@ -1,0 +1,55 @@
+"""Runs a policy's passes one at a time, on the event loop or beside it."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+MAX_INLINE_S = 0.001
+
+
+class Runner:
+    """A hop to a thread costs more than a pass of microseconds, and a pass of milliseconds would
+    stall the loop. So it learns, from the times it measures, how many rows may run inline.
+    """
+
+    def __init__(self, *, may_inline: bool) -> None:
+        self._may_inline = may_inline
+        self._inline_rows = 0
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="forward")
+        self._last: Future[Any] | None = None
+
+    async def run(self, work: Callable[[], T], num_rows: int) -> T:
+        """Work runs in the order it came. Once begun it finishes, even if this is cancelled."""
+        if num_rows <= self._inline_rows and self._idle():
+            return self._timed(work, num_rows)
+        behind_another = not self._idle()
+        job = self._thread.submit(self._timed, work, num_rows)
+        # A cancelled job counts as done while those before it still run, so a marker follows it.
+        self._last = self._thread.submit(int) if behind_another else job
+        return await asyncio.wrap_future(job)
+
+    def soon(self, chore: Callable[[], object]) -> None:
+        """Does something quick now, or straight after the work that is waiting."""
+        if self._idle():
+            chore()
+        else:
+            self._last = self._thread.submit(chore)
+
+    def _timed(self, work: Callable[[], T], num_rows: int) -> T:
+        start = time.perf_counter()
+        result = work()
+        elapsed_s = time.perf_counter() - start
+        if elapsed_s > MAX_INLINE_S:
+            self._inline_rows = min(self._inline_rows, num_rows - 1)
+        elif self._may_inline:
+            self._inline_rows = max(self._inline_rows, num_rows)
+        return result
+
+    def _idle(self) -> bool:
+        if self._last is not None and self._last.done():
+            self._last = None
+        return self._last is None
