@@ -1,0 +1,92 @@
+"""Merges the requests of all clients into single forward passes, behind a bounded queue."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+
+from ..core.errors import OverloadedError
+from ..core.grouping import GroupQueue
+from ..core.model import Result, RuntimeModel
+from ..core.rows import Prediction, PredictRequest
+from ..core.specs import BYTES, Array, Spaces
+from .limits import Limits
+from .metrics import ModelMetrics
+
+_SMALL_ROWS = 16
+_SMALL_HEADROOM = 1.25
+"""Small requests may overfill the queue by this much, so that large ones can't lock them out."""
+
+
+class Batcher(RuntimeModel):
+    """A model that doesn't fuse gets each request as it comes, under the same bound."""
+
+    def __init__(self, model: RuntimeModel, limits: Limits, metrics: ModelMetrics) -> None:
+        self.spec = model.spec
+        self.wants_history = model.wants_history
+        self._model, self._limits, self._metrics = model, limits, metrics
+        self._queue = GroupQueue(self._run_batch, max_rows=limits.max_batch_rows)
+        self.pending_rows = 0
+        """Accepted and not yet answered."""
+        self._pending_bytes = 0
+        self._row_s = 0.0
+
+    def for_spaces(self, spaces: Spaces) -> RuntimeModel:
+        model = self._model.for_spaces(spaces)
+        return self if model is self._model else Batcher(model, self._limits, self._metrics)
+
+    async def predict(self, request: PredictRequest) -> Prediction:
+        num_rows, num_bytes = request.steps.size, _size_in_bytes(request)
+        if self.pending_rows:
+            self._check_room(num_rows, num_bytes)
+        self.pending_rows += num_rows
+        self._pending_bytes += num_bytes
+        try:
+            if self._model.fuses_predicts:
+                return await self._queue.submit(request)
+            return await self._model.predict(request)
+        finally:
+            self.pending_rows -= num_rows
+            self._pending_bytes -= num_bytes
+
+    async def reset_adapter(self, episodes: Array) -> None:
+        await self._queue.flush()  # Or a queued step 0 would create state that nobody drops.
+        await self._model.reset_adapter(episodes)
+
+    async def release_adapter(self, timeout_s: float) -> None:
+        async with asyncio.timeout(timeout_s):
+            await self._queue.flush()
+            await self._model.release_adapter(timeout_s)
+
+    def _check_room(self, num_rows: int, num_bytes: int) -> None:
+        headroom = _SMALL_HEADROOM if num_rows <= _SMALL_ROWS else 1
+        if self.pending_rows + num_rows > self._limits.max_queue_rows * headroom:
+            limit = f"max-queue-rows is {self._limits.max_queue_rows:,}"
+        elif self._pending_bytes + num_bytes > self._limits.max_queue_bytes * headroom:
+            limit = f"max-queue-bytes is {self._limits.max_queue_bytes:,}"
+        else:
+            return
+        drained_in_ms = round(self.pending_rows * self._row_s * 1000)
+        raise OverloadedError(
+            f"the model's queue is full: {limit}", min(max(drained_in_ms, 10), 5000)
+        )
+
+    async def _run_batch(self, requests: Sequence[PredictRequest]) -> list[Result]:
+        start = time.perf_counter()
+        results = await self._model.predict_group(requests)
+        num_rows = sum([request.steps.size for request in requests])
+        self._row_s = (time.perf_counter() - start) / (num_rows or 1)
+        self._metrics.batch_rows.observe(num_rows)
+        if results and isinstance(first := results[0], Prediction):
+            self._metrics.adapt_s.observe(first.timing.adapt_s)
+            self._metrics.forward_s.observe(first.timing.forward_s)
+        return results
+
+
+def _size_in_bytes(request: PredictRequest) -> int:
+    tensors = request.observations.values()
+    if request.history is not None:
+        tensors = [*tensors, *request.history.observations.values()]
+    size = 0
+    for values in tensors:
+        size += sum(map(len, values)) if values.dtype == BYTES else values.nbytes
+    return size

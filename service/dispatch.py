@@ -1,0 +1,189 @@
+"""The one path that every front's requests take. It knows nothing of any transport."""
+
+import asyncio
+import secrets
+import time
+
+import structlog
+
+from ..adapters.budget import EpisodeBudget
+from ..core.errors import (
+    DeadlineExceededError,
+    MotorpoolError,
+    OverloadedError,
+    RouteLostError,
+    TooLargeError,
+    kind_of,
+)
+from ..core.model import as_error
+from ..core.rows import Prediction, PredictRequest, Timing, Usage
+from ..core.specs import BYTES, Array, Playback, Spaces
+from .limits import Limits
+from .metrics import CANCELLED, OK, Metrics
+from .registry import Registry
+from .routes import ServedRoute
+
+log = structlog.get_logger()
+
+_IMAGE_FILES = (b"\xff\xd8\xff", b"\x89PNG")
+_QUIET_S = 0.5
+
+
+class Dispatch:
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.metrics = Metrics()
+        self.registry = Registry(limits, self.metrics)
+        self._budget = EpisodeBudget(
+            max_episodes=limits.max_episodes, max_bytes=limits.max_state_bytes
+        )
+        self._routes: dict[str, ServedRoute] = {}
+        self._in_flight = 0
+        self._last_answer_at = 0.0
+
+        gauge, entries = self.metrics.gauge, self.registry.entries
+        gauge(
+            "queue_rows",
+            "Rows accepted and not yet answered",
+            lambda: sum(e.model.pending_rows for e in entries()),
+        )
+        gauge("live_episodes", "Episodes begun and not ended", lambda: self._budget.num_episodes)
+        gauge("state_bytes", "The size of their state", lambda: self._budget.num_bytes)
+        gauge("routes", "Open routes", lambda: len(self._routes))
+
+    @property
+    def ready(self) -> bool:
+        return not self._budget.closed
+
+    def resolve(
+        self, alias: str | None, spaces: Spaces, playback: Playback, *, pin: bool = False
+    ) -> tuple[str, ServedRoute]:
+        """Opens a route, and gives its id, which is a secret."""
+        if not self.ready:
+            raise OverloadedError("the server is shutting down", 1000)
+        if len(self._routes) >= self.limits.max_routes:
+            raise OverloadedError(
+                f"max-routes is {self.limits.max_routes:,}, and all are open", 1000
+            )
+        route = ServedRoute(self.registry.find(alias), spaces, playback, self._budget, pin=pin)
+        route_id = secrets.token_urlsafe(16)
+        self._routes[route_id] = route
+        return route_id, route
+
+    def route(self, route_id: str) -> ServedRoute:
+        route = self._routes.get(route_id)
+        if route is None:
+            raise RouteLostError(
+                "no such route: it was released or expired, or the server restarted. Resolve again"
+            )
+        return route
+
+    async def predict(
+        self, route_id: str, request: PredictRequest, timeout_s: float | None
+    ) -> Prediction:
+        """Looks up the model, runs the request on its route, and accounts for the outcome.
+
+        The route validates the request and checks the reply. Raises MotorpoolError alone.
+        """
+        try:
+            route = self.route(route_id)
+        except MotorpoolError as error:
+            raise self.refused(error) from None
+        metrics, outcome, start = self.metrics.model(route.alias), CANCELLED, time.perf_counter()
+        metrics.requests.inc()
+        self._in_flight += 1
+        try:
+            self._admit(request, timeout_s)
+            async with asyncio.timeout(timeout_s):
+                prediction, versions = await route.predict(self.registry.get(route.alias), request)
+            outcome, self._last_answer_at = OK, time.perf_counter()
+        except Exception as cause:
+            late = isinstance(cause, TimeoutError)
+            error = _deadline_error(timeout_s) if late else as_error(cause)
+            outcome = _outcome(error)
+            raise error from None
+        finally:
+            self._in_flight -= 1
+            metrics.responses[outcome].inc()
+            metrics.request_s.observe(time.perf_counter() - start)
+
+        usage = _usage(request, prediction)
+        metrics.rows[OK].inc(usage.rows)
+        for fault in prediction.faults:
+            metrics.rows[_outcome(fault.error)].inc()
+        timing = _timing(prediction.timing, self._last_answer_at - start, len(request))
+        return Prediction(prediction.actions, prediction.faults, timing, usage, versions)
+
+    def refused(self, error: MotorpoolError) -> MotorpoolError:
+        """Counts a predict that failed before its model was known, and hands the error back."""
+        metrics = self.metrics.model("")
+        metrics.requests.inc()
+        metrics.responses[_outcome(error)].inc()
+        return error
+
+    async def reset(self, route_id: str, episodes: Array) -> None:
+        # A client that stops waiting must not leave state behind.
+        await asyncio.shield(self.route(route_id).reset(episodes))
+
+    async def release(self, route_id: str) -> None:
+        if (route := self._routes.pop(route_id, None)) is not None:
+            await asyncio.shield(route.release())
+
+    async def unload(self, alias: str) -> None:
+        self.registry.unregister(alias)
+        routes = [route for route in self._routes.values() if route.alias == alias]
+        await asyncio.shield(asyncio.gather(*(route.release() for route in routes)))
+
+    async def expire_idle(self) -> None:
+        """Drops the routes and episodes that have gone unused since the last call."""
+        for route_id, route in list(self._routes.items()):
+            used, route.used = route.used, False
+            try:
+                await (route.expire_idle() if used else self.release(route_id))
+            except Exception:
+                log.exception("idle episodes couldn't be dropped", model=route.alias)
+
+    async def drain(self) -> None:
+        """Refuses new routes and episodes, and returns when the others have ended or gone quiet."""
+        self._budget.closed = True
+        while self._in_flight or (  # noqa: ASYNC110
+            self._budget.num_episodes and time.perf_counter() - self._last_answer_at < _QUIET_S
+        ):
+            await asyncio.sleep(0.02)
+
+    def _admit(self, request: PredictRequest, timeout_s: float | None) -> None:
+        if request.episodes.size > self.limits.max_request_rows:
+            raise TooLargeError(
+                f"the request has {request.episodes.size:,} rows, "
+                f"but max-request-rows is {self.limits.max_request_rows:,}"
+            )
+        if timeout_s is not None and timeout_s <= 0:
+            raise _deadline_error(0)
+
+
+def _outcome(error: MotorpoolError) -> str:
+    return kind_of(error).name.lower()
+
+
+def _deadline_error(timeout_s: float | None) -> DeadlineExceededError:
+    return DeadlineExceededError(f"no answer within {timeout_s or 0:.3g} s, queue time included")
+
+
+def _usage(request: PredictRequest, prediction: Prediction) -> Usage:
+    rows, frames, text_bytes = len(request) - len(prediction.faults), 0, 0
+    for values in prediction.actions.values():
+        frames = rows * values.shape[1]
+    if prediction.usage.input_tokens or prediction.usage.output_tokens:
+        return prediction.usage._replace(rows=rows, frames=frames)
+    for values in request.observations.values():
+        if values.dtype == BYTES:
+            text_bytes += sum(
+                len(item) for item in values.flat if not item.startswith(_IMAGE_FILES)
+            )
+    return Usage(rows, frames, (text_bytes + 3) // 4, 0, text_bytes > 0)
+
+
+def _timing(timing: Timing, elapsed_s: float, num_rows: int) -> Timing:
+    if not timing.batch_rows:  # The model keeps no times of its own.
+        return Timing(0.0, 0.0, elapsed_s, num_rows)
+    return Timing(max(elapsed_s - timing.adapt_s - timing.forward_s, 0.0), *timing[1:])

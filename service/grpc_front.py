@@ -1,0 +1,236 @@
+"""The gRPC front: it translates protobuf to and from the dispatch, and errors to statuses."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any, NoReturn, TypeVar
+
+import grpc
+from google.protobuf.message import DecodeError, Message
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from ..core import codec
+from ..core.errors import (
+    ErrorKind,
+    InvalidInputError,
+    MotorpoolError,
+    TooLargeError,
+    UnauthenticatedError,
+    kind_of,
+)
+from ..core.ids import EPISODE_ID
+from ..core.model import Result, as_error, unwrap
+from ..core.specs import Playback, Spaces
+from ..protos import policy_pb2 as pb
+from .admin import Admin
+from .dispatch import Dispatch
+from .registry import Entry
+from .security import Address, Security
+
+STATUS = {
+    ErrorKind.INVALID_INPUT: grpc.StatusCode.INVALID_ARGUMENT,
+    ErrorKind.UNSUPPORTED: grpc.StatusCode.INVALID_ARGUMENT,
+    ErrorKind.UNKNOWN_MODEL: grpc.StatusCode.NOT_FOUND,
+    ErrorKind.EPISODE_LOST: grpc.StatusCode.FAILED_PRECONDITION,
+    ErrorKind.ROUTE_LOST: grpc.StatusCode.FAILED_PRECONDITION,
+    ErrorKind.UNAUTHENTICATED: grpc.StatusCode.UNAUTHENTICATED,
+    ErrorKind.TOO_LARGE: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    ErrorKind.OVERLOADED: grpc.StatusCode.UNAVAILABLE,
+    ErrorKind.DEADLINE_EXCEEDED: grpc.StatusCode.DEADLINE_EXCEEDED,
+    ErrorKind.BROKEN_REPLY: grpc.StatusCode.INTERNAL,
+    ErrorKind.BACKEND_FAILED: grpc.StatusCode.INTERNAL,
+}
+MAX_GROUP_REQUESTS = 4096
+
+_POLICY, _ADMIN = "motorpool.v1.PolicyService", "motorpool.v1.AdminService"
+_Context = grpc.aio.ServicerContext[Any, Any]
+_M = TypeVar("_M", bound=Message)
+
+
+class GrpcFront:
+    def __init__(self, dispatch: Dispatch, admin: Admin, security: Security) -> None:
+        self._dispatch, self._admin, self._security = dispatch, admin, security
+        self._health: Any = health.aio.HealthServicer()  # pyright: ignore[reportAttributeAccessIssue]
+        self._server = grpc.aio.server(
+            interceptors=[_Gate(dispatch, security)],
+            options=[
+                ("grpc.max_receive_message_length", dispatch.limits.max_message_bytes),
+                # By default a second server would share the port, and take half of the clients.
+                ("grpc.so_reuseport", 0),
+                # Clients ping every 20 s, which by default would get them disconnected.
+                ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
+                ("grpc.keepalive_permit_without_calls", 1),
+            ],
+        )
+        policy = {
+            "ListModels": _unary(pb.ListModelsRequest, self._list_models),
+            "Resolve": _unary(pb.ResolveRequest, self._resolve),
+            "Predict": _unary(pb.PredictRequest, self._predict),
+            "PredictStream": grpc.stream_stream_rpc_method_handler(self._predict_stream),
+            "Reset": _unary(pb.ResetRequest, self._reset),
+            "Release": _unary(pb.ReleaseRequest, self._release),
+        }
+        admin_calls = {
+            "LoadModel": _unary(pb.LoadModelRequest, self._load_model),
+            "UnloadModel": _unary(pb.UnloadModelRequest, self._unload_model),
+        }
+        self._server.add_generic_rpc_handlers(
+            [
+                grpc.method_handlers_generic_handler(_POLICY, policy),
+                grpc.method_handlers_generic_handler(_ADMIN, admin_calls),
+            ]
+        )
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        services = [_POLICY, _ADMIN, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(services, self._server)
+
+    async def start(self, address: Address) -> Address:
+        """Returns the address with the port that it got."""
+        try:
+            if (tls := self._security.tls) is None:
+                port = self._server.add_insecure_port(str(address))
+            else:
+                pair = (tls.key.read_bytes(), tls.certificate.read_bytes())
+                port = self._server.add_secure_port(
+                    str(address), grpc.ssl_server_credentials([pair])
+                )
+        except RuntimeError:
+            raise InvalidInputError(
+                f"can't listen on {address}: is another server using it?"
+            ) from None
+        await self._health.set(_POLICY, health_pb2.HealthCheckResponse.SERVING)
+        await self._server.start()
+        return Address(address.host, port)
+
+    async def stop_being_ready(self) -> None:
+        await self._health.enter_graceful_shutdown()
+
+    async def stop(self) -> None:
+        await self._server.stop(grace=0.1)  # Time for the last replies to be written.
+
+    async def _predict_stream(self, _: object, context: _Context) -> None:
+        while (data := await context.read()) is not grpc.aio.EOF:  # pyright: ignore[reportAttributeAccessIssue]
+            try:
+                message = _parse(pb.PredictStreamRequest, data)
+                if len(requests := message.requests) > MAX_GROUP_REQUESTS:
+                    raise TooLargeError(f"a message may group {MAX_GROUP_REQUESTS:,} requests")
+            except MotorpoolError as error:
+                await _abort(context, self._dispatch.refused(error))
+            timeout_s = message.timeout_ms / 1000 or None
+            reply = pb.PredictStreamResponse()
+            if len(requests) == 1:
+                codec.encode_result(await self._answer(requests[0], timeout_s), reply.results.add())
+            else:
+                for result in await asyncio.gather(*(self._answer(r, timeout_s) for r in requests)):
+                    codec.encode_result(result, reply.results.add())
+            await context.write(reply.SerializeToString())
+
+    async def _predict(self, message: pb.PredictRequest, context: _Context) -> Message:
+        reply = pb.PredictResponse()
+        codec.encode_prediction(
+            unwrap(await self._answer(message, context.time_remaining())), reply
+        )
+        return reply
+
+    async def _answer(self, message: pb.PredictRequest, timeout_s: float | None) -> Result:
+        try:
+            request = codec.decode_request(message)
+        except MotorpoolError as error:
+            return self._dispatch.refused(error)
+        try:
+            return await self._dispatch.predict(message.route_id, request, timeout_s)
+        except MotorpoolError as error:
+            # Its traceback would keep the request alive until the collector next runs.
+            return error.with_traceback(None)
+
+    async def _list_models(self, message: pb.ListModelsRequest, context: _Context) -> Message:
+        return pb.ListModelsResponse(models=map(_model, self._dispatch.registry.entries()))
+
+    async def _resolve(self, message: pb.ResolveRequest, context: _Context) -> Message:
+        spaces = Spaces(
+            *(codec.decode_specs(message, side) for side in ("observations", "actions"))
+        )
+        playback = Playback(
+            horizon=message.horizon if message.HasField("horizon") else None,
+            prefetch=message.prefetch,
+            ensemble=message.ensemble if message.HasField("ensemble") else None,
+        )
+        route_id, route = self._dispatch.resolve(
+            message.model, spaces, playback, pin=message.pin_version
+        )
+        return pb.ResolveResponse(
+            route_id=route_id,
+            model=route.alias,
+            spec=codec.encode_model_spec(route.spec),
+            wants_history=route.wants_history,
+        )
+
+    async def _reset(self, message: pb.ResetRequest, context: _Context) -> Message:
+        episodes = codec.decode_column("episode_ids", message.episode_ids, EPISODE_ID)
+        await self._dispatch.reset(message.route_id, episodes)
+        return pb.ResetResponse()
+
+    async def _release(self, message: pb.ReleaseRequest, context: _Context) -> Message:
+        await self._dispatch.release(message.route_id)
+        return pb.ReleaseResponse()
+
+    async def _load_model(self, message: pb.LoadModelRequest, context: _Context) -> Message:
+        entry = await self._admin.load(message.alias, message.name, replace=message.replace)
+        return pb.LoadModelResponse(model=_model(entry))
+
+    async def _unload_model(self, message: pb.UnloadModelRequest, context: _Context) -> Message:
+        await self._admin.unload(message.alias)
+        return pb.UnloadModelResponse()
+
+
+class _Gate(grpc.aio.ServerInterceptor):
+    """Checks each call's token, once, before any of its messages is read. Health needs none."""
+
+    def __init__(self, dispatch: Dispatch, security: Security) -> None:
+        self._dispatch, self._security = dispatch, security
+
+    async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+        service, _, method = handler_call_details.method.removeprefix("/").partition("/")
+        metadata = dict(handler_call_details.invocation_metadata)
+        try:
+            if "origin" in metadata:
+                raise UnauthenticatedError("web pages may not call this server")
+            if service != health.SERVICE_NAME:
+                self._security.authenticate(metadata.get("authorization"), admin=service == _ADMIN)
+        except MotorpoolError as error:
+            refusal = self._dispatch.refused(error) if method.startswith("Predict") else error
+
+            async def refuse(_: object, context: _Context) -> None:
+                await _abort(context, refusal)
+
+            return grpc.stream_stream_rpc_method_handler(refuse)
+        return await continuation(handler_call_details)
+
+
+def _unary(kind: type[_M], handle: Callable[[_M, _Context], Awaitable[Message]]) -> Any:
+    async def call(data: bytes, context: _Context) -> bytes:
+        try:
+            return (await handle(_parse(kind, data), context)).SerializeToString()
+        except Exception as error:
+            await _abort(context, as_error(error))
+
+    return grpc.unary_unary_rpc_method_handler(call)
+
+
+def _parse(kind: type[_M], data: bytes) -> _M:
+    """Here rather than in gRPC, which would give garbage an untyped error."""
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise InvalidInputError(f"the message isn't a {kind.__name__}") from None
+
+
+async def _abort(context: _Context, error: MotorpoolError) -> NoReturn:
+    encoded = codec.encode_error(error)
+    trailers = ((codec.ERROR_METADATA_KEY, encoded.SerializeToString()),)
+    await context.abort(STATUS[kind_of(error)], encoded.message, trailers)
+
+
+def _model(entry: Entry) -> pb.Model:
+    spec = codec.encode_model_spec(entry.model.spec)
+    return pb.Model(alias=entry.alias, spec=spec, version=entry.version)
