@@ -1,0 +1,22 @@
+"""The `motorpool` command. Only here does the driver meet the engine and the service."""
+
+import signal
+import sys
+
+from ..core.errors import MotorpoolError
+
+
+def main() -> None:
+    from .app import app  # Worker processes import this module too, and have no use for it.
+
+    # A shell starts background jobs with SIGINT ignored, and schedulers stop them with SIGTERM.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    try:
+        app()
+    except MotorpoolError as error:
+        from .output import printable
+
+        sys.exit(f"error: {printable(str(error))}")
+    except KeyboardInterrupt:
+        sys.exit(130)

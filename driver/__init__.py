@@ -1,0 +1,18 @@
+"""The client. `motorpool.driver.rollout` evaluates policies in Gymnasium envs."""
+
+from .aio import AsyncConnection, AsyncEpisode, AsyncLanes, LaneError, connect_async
+from .client import Connection, Episode, Lanes, connect
+from .endpoint import Endpoint
+
+__all__ = [
+    "AsyncConnection",
+    "AsyncEpisode",
+    "AsyncLanes",
+    "Connection",
+    "Endpoint",
+    "Episode",
+    "LaneError",
+    "Lanes",
+    "connect",
+    "connect_async",
+]

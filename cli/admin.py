@@ -1,0 +1,50 @@
+"""motorpool load and motorpool unload"""
+
+from ..core.tokens import ADMIN_TOKEN_VARIABLE
+from ..driver.catalog import load_model, unload_model
+from .options import ServerOptions
+from .output import show
+
+_LOADING = ServerOptions(timeout_s=600.0)
+
+
+def load(
+    policy: str,
+    /,
+    *,
+    server: str = "127.0.0.1:7733",
+    replace: bool = False,
+    options: ServerOptions = _LOADING,
+) -> None:
+    """Load or replace a model on a running server. The token is MOTORPOOL_ADMIN_TOKEN.
+
+    Parameters
+    ----------
+    policy
+        NAME or ALIAS=NAME: an .onnx file or a bundle in the server's --models-dir.
+    server
+        HOST:PORT, or several with commas between.
+    replace
+        Swap the alias's model. Running episodes finish on the old one.
+    """
+    alias, equals, name = policy.partition("=")
+    alias, name = (alias, name) if equals else (policy.removesuffix(".onnx"), policy)
+    endpoint = options.endpoint(server, variable=ADMIN_TOKEN_VARIABLE)
+    loaded = load_model(endpoint, alias, name, replace=replace)
+    show(f"{model.alias} is version {model.version}" for model in loaded)
+
+
+def unload(
+    alias: str, /, *, server: str = "127.0.0.1:7733", options: ServerOptions = _LOADING
+) -> None:
+    """Unload a model from a running server. The token is MOTORPOOL_ADMIN_TOKEN.
+
+    Parameters
+    ----------
+    alias
+        Its episodes end, after the requests already accepted.
+    server
+        HOST:PORT, or several with commas between.
+    """
+    unload_model(options.endpoint(server, variable=ADMIN_TOKEN_VARIABLE), alias)
+    show([f"{alias} is unloaded"])

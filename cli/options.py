@@ -1,0 +1,82 @@
+"""Options that several commands share."""
+
+import ast
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from cyclopts import Parameter
+
+from ..core.errors import InvalidInputError
+from ..core.tokens import TOKEN_VARIABLE, read_tokens
+from ..driver.endpoint import Endpoint
+from ..driver.rollout import Task
+
+
+@Parameter(name="*", group="Reaching a server")
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions:
+    token_file: Path | None = None
+    """A file with the bearer token. By default it comes from the environment."""
+    tls_ca: Path | None = None
+    """Use TLS, and trust this certificate. A grpcs:// address trusts the system's."""
+    timeout_s: float = 60.0
+    """How long one call may take."""
+    reconnect_s: float = 10.0
+    """How long to wait for a server that has gone away."""
+
+    def endpoint(
+        self,
+        url: str,
+        *,
+        variable: str = TOKEN_VARIABLE,
+        compress: Literal["jpeg", "png"] | None = None,
+    ) -> Endpoint:
+        return Endpoint.parse(
+            url,
+            token=next(iter(read_tokens(self.token_file, variable)), None),
+            tls_ca=self.tls_ca,
+            timeout_s=self.timeout_s,
+            reconnect_s=self.reconnect_s,
+            compress=compress,
+        )
+
+
+@Parameter(name="*", group="Envs")
+@dataclass(frozen=True, kw_only=True)
+class EnvOptions:
+    env_arg: tuple[str, ...] = ()
+    """KEY=VALUE, a keyword for the env. VALUE is a Python literal, true or false, or else text."""
+    task: tuple[str, ...] = ()
+    """KEY=VALUE, a keyword that makes one task of several."""
+    imports: Annotated[tuple[str, ...], Parameter(name="--import")] = ()
+    """A module that registers the env's id."""
+    vector: bool = False
+    """The env is natively vectorised: make an id with make_vec, and use one worker by default."""
+
+    def tasks(self, envs: Sequence[str]) -> list[Task]:
+        common = dict(map(_keyword, self.env_arg))
+        return [
+            Task(
+                env,
+                common | dict([_keyword(task)] if task else []),
+                name=task if len(envs) == 1 else f"{env} {task or ''}".strip(),
+                imports=self.imports,
+                vector=self.vector,
+            )
+            for env in envs
+            for task in self.task or [None]
+        ]
+
+
+def _keyword(text: str) -> tuple[str, Any]:
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not equals or not key.isidentifier():
+        raise InvalidInputError(f"expected KEY=VALUE, got {text!r}")
+    # As text, "false" would be true.
+    spelt = {"true": True, "false": False, "none": None, "null": None}
+    with contextlib.suppress(ValueError, SyntaxError):
+        return key, spelt[value.lower()] if value.lower() in spelt else ast.literal_eval(value)
+    return key, value

@@ -1,0 +1,92 @@
+"""motorpool rollout"""
+
+import contextlib
+import functools
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+
+from ..core.errors import InvalidInputError
+from ..driver.endpoint import is_url
+from ..driver.rollout import Settings, evaluate
+from ..driver.rollout.launchers import Launcher
+from ..driver.rollout.policies import Local, PolicySource, Served
+from ..engine import DeviceChoice, load_policy
+from ..engine.loading import is_light
+from .options import EnvOptions, ServerOptions
+from .progress import Display
+
+_Cluster = Parameter(group="On a cluster")
+_SETTINGS, _ENVS, _SERVER = Settings(), EnvOptions(), ServerOptions()
+
+
+def rollout(
+    *envs: str,
+    policy: str,
+    settings: Annotated[Settings, Parameter(name="*")] = _SETTINGS,
+    device: DeviceChoice = "auto",
+    env_options: EnvOptions = _ENVS,
+    server: ServerOptions = _SERVER,
+    compress: Annotated[Literal["jpeg", "png"] | None, Parameter(group="Reaching a server")] = None,
+    ray: Annotated[str | None, _Cluster] = None,
+    replicas: Annotated[int | None, _Cluster] = None,
+) -> None:
+    """Evaluate a policy in Gymnasium envs. It exits with 1 if errors left episodes unscored.
+
+    Parameters
+    ----------
+    envs
+        A Gymnasium id or module:factory. Several are several tasks.
+    policy
+        An .onnx file, a bundle's folder, module:factory, mock, or grpc://HOST:PORT[/ALIAS].
+    device
+        Where to run a local policy.
+    compress
+        Send the observations that the policy declares as images as files.
+    ray
+        Run the workers as actors on the Ray cluster at this address.
+    replicas
+        Serve the policy from this many replicas on that cluster, one a GPU where it has any.
+    """
+    if not envs:
+        raise InvalidInputError("name an env, such as HalfCheetah-v5")
+    if replicas is not None and (ray is None or is_url(policy) or replicas < 1):
+        raise InvalidInputError(
+            "--replicas is 1 or more, with --ray and a policy that isn't served yet"
+        )
+    tasks, launcher = env_options.tasks(envs), None if ray is None else _cluster(ray)
+    with contextlib.ExitStack() as stack:
+        source: PolicySource
+        if is_url(policy):
+            source = Served(policy, server.endpoint(policy, compress=compress))
+        elif replicas is not None:
+            from .replicas import serving
+
+            address, token = stack.enter_context(serving(_portable(policy), device, replicas))
+            source = Served(
+                policy, replace(server.endpoint(address, compress=compress), token=token)
+            )
+        else:
+            source = Local(policy, functools.partial(load_policy, _portable(policy), device=device))
+            if settings.workers is None and launcher is None and not is_light(policy, device):
+                settings = replace(settings, workers=1)  # Each worker would load its own copy.
+        display = stack.enter_context(contextlib.closing(Display(settings.out)))
+        summary = evaluate(tasks, source, settings, hooks=[display], launcher=launcher)
+    if not summary["complete"]:
+        sys.exit(1)
+
+
+def _portable(policy: str) -> str:
+    """A path that means the same in a worker with another working folder."""
+    return str(Path(policy).absolute()) if policy != "mock" and Path(policy).exists() else policy
+
+
+def _cluster(address: str) -> Launcher:
+    try:
+        from ..driver.rollout.cluster import RayCluster
+    except ModuleNotFoundError:
+        raise InvalidInputError("--ray needs Ray: install motorpool's `ray` extra") from None
+    return RayCluster(address)

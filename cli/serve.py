@@ -1,0 +1,113 @@
+"""motorpool serve"""
+
+import re
+from pathlib import Path
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+
+from ..core import loops
+from ..core.errors import InvalidInputError
+from ..core.tokens import ADMIN_TOKEN_VARIABLE, TOKEN_VARIABLE, read_tokens
+from ..engine import DeviceChoice, load_policy
+from ..engine.loading import needing_extra
+from ..service.limits import Limits
+from ..service.security import Address, Security, Tls
+
+_Secure = Parameter(group="Security")
+_DEFAULT_LIMITS = Limits()
+
+
+def serve(
+    *policies: str,
+    listen: str = "127.0.0.1:7733",
+    device: DeviceChoice = "auto",
+    http: str | None = None,
+    models_dir: Path | None = None,
+    log_format: Literal["console", "json"] = "console",
+    drain_s: float = 10.0,
+    token_file: Annotated[Path | None, _Secure] = None,
+    admin_token_file: Annotated[Path | None, _Secure] = None,
+    tls_cert: Annotated[Path | None, _Secure] = None,
+    tls_key: Annotated[Path | None, _Secure] = None,
+    allow_unauthenticated: Annotated[bool, _Secure] = False,
+    limits: Annotated[Limits, Parameter(name="*", group="Limits")] = _DEFAULT_LIMITS,
+) -> None:
+    """Serve policies over gRPC.
+
+    Parameters
+    ----------
+    policies
+        Each is POLICY or ALIAS=POLICY: an .onnx file, a bundle's folder, module:factory, or mock.
+    listen
+        HOST:PORT for gRPC. Port 0 takes a free one, which the log gives.
+    device
+        auto takes CUDA where there are an NVIDIA card and the GPU build of ONNX Runtime.
+    http
+        HOST:PORT for health, readiness, metrics, the listing and a JSON predict.
+    models_dir
+        The folder that `motorpool load` picks models from.
+    log_format
+        Of the log on standard error.
+    drain_s
+        How long running episodes may go on after SIGTERM.
+    token_file
+        Clients' bearer tokens, one a line. By default MOTORPOOL_TOKEN.
+    admin_token_file
+        The token for loading and unloading. By default MOTORPOOL_ADMIN_TOKEN.
+    tls_cert
+        A PEM certificate, which turns TLS on for every port.
+    tls_key
+        Its PEM key.
+    allow_unauthenticated
+        Listen beyond loopback even with no token.
+    """
+    with needing_extra():
+        from ..service import server
+        from ..service.logs import configure_logging
+        from ..service.registry import check_alias
+
+    if (tls_cert is None) != (tls_key is None):
+        raise InvalidInputError("TLS needs both --tls-cert and --tls-key")
+    settings = server.Settings(
+        listen=Address.parse(listen),
+        http=None if http is None else Address.parse(http),
+        limits=limits,
+        security=Security(
+            tokens=frozenset(read_tokens(token_file, TOKEN_VARIABLE)),
+            admin_tokens=frozenset(read_tokens(admin_token_file, ADMIN_TOKEN_VARIABLE)),
+            tls=Tls(tls_cert, tls_key) if tls_cert and tls_key else None,
+            allow_unauthenticated=allow_unauthenticated,
+        ),
+        models_dir=models_dir,
+        device=device,
+        drain_s=drain_s,
+    )
+    if not policies and models_dir is None:
+        raise InvalidInputError("name a policy to serve, such as policy.onnx or mock")
+    sources: dict[str, str] = {}
+    for alias, source in map(with_alias, policies):
+        check_alias(alias)
+        if alias in sources:
+            raise InvalidInputError(
+                f"two policies would be called {alias!r}; name them as ALIAS=POLICY"
+            )
+        sources[alias] = source
+
+    configure_logging(log_format)
+    models = {alias: load_policy(source, device=device) for alias, source in sources.items()}
+    loops.run(server.serve(models, settings))
+
+
+def with_alias(argument: str) -> tuple[str, str]:
+    """The alias and the policy. By default the alias is the file's stem, or its folder's name."""
+    alias, equals, source = argument.partition("=")
+    path = Path(argument)
+    if equals and not path.exists():  # Checkpoints are often called such as epoch=3.onnx.
+        # A shell leaves the tilde of ALIAS=~/policy.onnx alone.
+        return alias, str(Path(source).expanduser()) if source.startswith("~") else source
+    path = path.absolute().resolve() if path.name in ("", "..") else path.absolute()
+    name = path.stem if path.suffix in (".onnx", ".toml") else path.name
+    if name in ("policy", "model"):
+        name = path.parent.name or name
+    return re.sub(r"[^A-Za-z0-9_.-]", "_", name).lstrip(".-")[:64] or "policy", argument

@@ -1,0 +1,63 @@
+"""What the rollout loop needs of a group's envs, however they are vectorised."""
+
+import abc
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...core.specs import Array, Tensors
+
+
+@dataclass(slots=True)
+class Stepped:
+    """One entry for each lane that was stepped, in order."""
+
+    rewards: Sequence[float] | Array
+    terminated: Sequence[bool] | Array
+    truncated: Sequence[bool] | Array
+    infos: Sequence[Mapping[str, Any]]
+    crashes: dict[int, Exception] = field(default_factory=dict[int, Exception])
+    """By lane. That lane's other entries mean nothing."""
+
+
+class Envs(abc.ABC):
+    size: int
+    observation_space: Any
+    """Of one lane."""
+    action_space: Any
+    metadata: Mapping[str, Any]
+    in_waves: bool
+    """The lanes can only be reset together, and crash together."""
+    seeded: bool
+    """Each episode's start follows from its own seed."""
+
+    @abc.abstractmethod
+    def reset(self, lanes: list[int], seeds: list[int]) -> dict[int, Exception]:
+        """Returns the crashes, by lane."""
+
+    @abc.abstractmethod
+    def step(self, lanes: list[int], actions: Tensors) -> Stepped:
+        """`actions` has an entry for every lane."""
+
+    @abc.abstractmethod
+    def observations(self, keys: Sequence[str]) -> Tensors:
+        """An entry for every lane. Those of idle lanes mean nothing."""
+
+    @abc.abstractmethod
+    def observation(self, lane: int) -> Any:
+        """What the lane's last reset or step gave: the terminal observation, at an end."""
+
+    @abc.abstractmethod
+    def render(self, lane: int) -> Any: ...
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+
+def success_of(info: Mapping[str, Any], so_far: bool | None) -> bool | None:
+    """`success` counts at any step, as in Meta-World. `is_success` counts at the last, as in
+    goal-conditioned envs. With neither, it stays unknown.
+    """
+    if info.get("success") is not None:
+        return bool(so_far or info["success"])
+    return so_far if info.get("is_success") is None else bool(info["is_success"])

@@ -1,0 +1,94 @@
+"""What passes between a run and its workers. All of it can be pickled."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+import numpy as np
+
+from ...core.errors import MotorpoolError
+from ...core.specs import Array
+from ..results.records import EpisodeResult
+from .hooks import StepHooks
+from .policies import PolicySource
+from .settings import Settings, Task
+
+Blame = Literal["episode", "shared", "infrastructure"]
+"""It is shared where any of the episodes that ran together could be the cause."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    tasks: Sequence[Task]
+    number: int = 0
+    episodes: Array = field(default_factory=lambda: np.zeros(0, np.int64))
+    """Indices, in the order to start them, which is task by task."""
+    lanes: int = 1
+    flexible: bool = False
+    """`lanes` is only an upper limit."""
+    alone: bool = False
+    """Run one episode at a time, even in a vector env."""
+    render: bool = False
+    again: bool = False
+    """This isn't the run's first round, so a server that doesn't answer may be restarting."""
+    policy: PolicySource
+    settings: Settings
+    hooks: Sequence[StepHooks]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Opened:
+    """A worker has its envs and its route."""
+
+    lanes: int
+    policy: dict[str, Any]
+    """Its version and horizon, and where it runs."""
+    seeded: bool
+    reproducible: bool
+    versions: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Setback:
+    """An attempt at an episode that ended in an error."""
+
+    result: EpisodeResult
+    """As far as it got, with the cause in `error`."""
+    blame: Blame
+    kind: str = ""
+    """What has to be the same for the error to have recurred."""
+
+
+@dataclass
+class Effort:
+    """Sums, over workers and requests."""
+
+    steps: int = 0
+    requests: int = 0
+    batch_rows: int = 0
+    env_s: float = 0.0
+    queue_s: float = 0.0
+    wire_s: float = 0.0
+    model_s: float = 0.0
+    elapsed_s: float = 0.0
+
+    def add(self, other: "Effort") -> None:
+        for item in fields(self):
+            setattr(self, item.name, getattr(self, item.name) + getattr(other, item.name))
+
+
+@dataclass
+class Report:
+    """What has happened in a worker since its last report."""
+
+    results: list[EpisodeResult] = field(default_factory=list[EpisodeResult])
+    setbacks: list[Setback] = field(default_factory=list[Setback])
+    files: dict[int, Mapping[str, bytes]] = field(default_factory=dict[int, Mapping[str, bytes]])
+    """By episode."""
+    effort: Effort = field(default_factory=Effort)
+    opened: Opened | None = None
+    """When it has moved on to another task."""
+
+
+class WorkerLostError(MotorpoolError):
+    """A worker's process or machine is gone, or its envs no longer work."""

@@ -1,0 +1,72 @@
+"""How a worker gets its model. The driver never imports the engine: it is handed a factory."""
+
+import abc
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ...adapters.route import Route
+from ...core.errors import OverloadedError, UnreachableError
+from ...core.model import RuntimeModel
+from ...core.specs import Playback, Spaces
+from ..endpoint import Endpoint
+from ..remote import Terms
+from ..replicas import open_remote
+from ..scheduling import OnLoop
+
+
+class PolicySource(abc.ABC):
+    name: str
+
+    @abc.abstractmethod
+    async def open(
+        self, spaces: Spaces, playback: Playback, *, worker: int, patient: bool
+    ) -> RuntimeModel:
+        """A route that stays on one version. If `patient`, it waits for a server to come back."""
+
+    @abc.abstractmethod
+    async def close(self, route: RuntimeModel, timeout_s: float, *, last: bool) -> None:
+        """Ends a route. It is the `last` unless the worker has another task to open one for."""
+
+
+@dataclass
+class Local(PolicySource):
+    name: str
+    make: Callable[[], RuntimeModel]
+    owned: bool = True
+    """False for a model that must outlive the worker, which its owner releases."""
+    _model: RuntimeModel | None = None
+
+    async def open(
+        self, spaces: Spaces, playback: Playback, *, worker: int, patient: bool
+    ) -> RuntimeModel:
+        self._model = self._model or self.make()
+        return Route(self._model, spaces, playback)
+
+    async def close(self, route: RuntimeModel, timeout_s: float, *, last: bool) -> None:
+        if last and self.owned:
+            self._model = None
+            await route.release_adapter(timeout_s)
+
+
+@dataclass
+class Served(PolicySource):
+    name: str
+    endpoint: Endpoint
+
+    async def open(
+        self, spaces: Spaces, playback: Playback, *, worker: int, patient: bool
+    ) -> RuntimeModel:
+        terms = Terms(spaces, playback, pin_version=True)
+        deadline = time.monotonic() + self.endpoint.reconnect_s * patient
+        while True:
+            try:
+                return await open_remote(self.endpoint, terms, OnLoop(), first=worker)
+            except (UnreachableError, OverloadedError):
+                if time.monotonic() > deadline:
+                    raise
+            await asyncio.sleep(0.1)
+
+    async def close(self, route: RuntimeModel, timeout_s: float, *, last: bool) -> None:
+        await route.release_adapter(timeout_s)

@@ -1,0 +1,123 @@
+"""One round: deals episodes out to workers, starts them together, and sees them to their end."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ...core.errors import (
+    BackendFailedError,
+    DeadlineExceededError,
+    EpisodeLostError,
+    MotorpoolError,
+    OverloadedError,
+    UnreachableError,
+)
+from ...core.specs import Array
+from .launchers import Launcher
+from .messages import Job, Opened, Report, WorkerLostError
+from .worker import Handle
+
+MAX_DEFAULT_LANES = 64
+"""For each worker: enough that a message's fixed cost is small beside its envs' steps."""
+
+_PASSING = (
+    BackendFailedError,
+    DeadlineExceededError,
+    EpisodeLostError,
+    OverloadedError,
+    UnreachableError,
+    WorkerLostError,
+)
+"""Errors after which running again may succeed. Any other ends the run."""
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A worker stopped early."""
+
+    error: MotorpoolError
+    in_flight: list[int]
+
+
+def deal(template: Job, episodes: Array, launcher: Launcher) -> list[Job]:
+    """Shares out the episodes, and the lanes, as evenly as they go."""
+    settings, vector = template.settings, any(task.vector for task in template.tasks)
+    wanted = settings.workers or (1 if vector else None)
+    workers = max(
+        1, min(launcher.num_workers(wanted), len(episodes), settings.lanes or len(episodes))
+    )
+    lanes = settings.lanes or workers * (1 if settings.rate_hz else MAX_DEFAULT_LANES)
+    if len(template.tasks) > 1:
+        episodes = episodes[np.argsort(episodes % len(template.tasks), kind="stable")]
+    return [
+        replace(
+            template,
+            number=number,
+            episodes=episodes[number::workers],
+            lanes=1 if template.alone else len(range(number, lanes, workers)),
+            flexible=settings.lanes is None,
+        )
+        for number in range(workers)
+    ]
+
+
+class Round:
+    def __init__(
+        self, on_opened: Callable[[Opened], None], on_report: Callable[[Report], None]
+    ) -> None:
+        """Either callback may raise, to end the run."""
+        self._on_opened, self._on_report = on_opened, on_report
+        self.losses: list[Loss] = []
+        self.lanes = 0
+        self.started_at: float | None = None
+
+    async def play(self, jobs: Sequence[Job], launcher: Launcher) -> None:
+        handles: list[Handle] = []
+        barrier = asyncio.Barrier(len(jobs))
+        try:
+            async with asyncio.TaskGroup() as workers:
+                for job in jobs:
+                    handles.append(launcher.launch(job))
+                    workers.create_task(self._drive(handles[-1], job, barrier))
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        finally:
+            await asyncio.gather(*(handle.close() for handle in handles))
+
+    async def _drive(self, handle: Handle, job: Job, barrier: asyncio.Barrier) -> None:
+        opened = await self._prepare(handle, job)
+        await barrier.wait()
+        if opened is None:
+            return
+        self.started_at = self.started_at or time.perf_counter()
+        self.lanes += opened.lanes
+        reported = np.zeros(int(job.episodes.max(initial=0)) + 1, bool)
+
+        def receive(report: Report) -> None:
+            nonlocal opened
+            if report.opened is not None:
+                self._on_opened(opened := report.opened)
+            for result in (*report.results, *(setback.result for setback in report.setbacks)):
+                reported[result.number] = True
+            self._on_report(report)
+
+        try:
+            await handle.run(receive)
+        except _PASSING as error:
+            # Episodes start in order, so the first ones not heard of were those in its lanes.
+            in_flight = job.episodes[~reported[job.episodes]][: opened.lanes]
+            self.losses.append(Loss(error, in_flight.tolist()))
+
+    async def _prepare(self, handle: Handle, job: Job) -> Opened | None:
+        try:
+            opened = await handle.prepare()
+        except _PASSING as error:
+            if not job.again:
+                raise  # At the start it is a mistake, such as a wrong address, not an outage.
+            self.losses.append(Loss(error, []))
+            return None
+        self._on_opened(opened)
+        return opened

@@ -1,0 +1,131 @@
+"""A worker: plays its share of the episodes, task by task, on its own envs and route."""
+
+import abc
+import asyncio
+import importlib.metadata
+import platform
+import sys
+import traceback
+from collections.abc import Callable
+
+from ...core.errors import MotorpoolError
+from ...core.model import RuntimeModel
+from ...core.specs import Array, Spaces
+from ..spaces import to_specs
+from .envs import Envs
+from .group import Group
+from .journal import Journal, TimedModel
+from .making import make_groups
+from .messages import Job, Opened, Report
+from .recorders import prepare_to_render
+
+RELEASE_TIMEOUT_S = 2.0
+_LIBRARIES = ("numpy", "gymnasium", "mujoco", "onnxruntime", "torch", "jax")
+
+
+class Handle(abc.ABC):
+    """A worker, wherever it runs. Its methods raise MotorpoolError."""
+
+    @abc.abstractmethod
+    async def prepare(self) -> Opened:
+        """Makes the first task's envs and route. No episode starts yet."""
+
+    @abc.abstractmethod
+    async def run(self, send: Callable[[Report], None]) -> None: ...
+
+    @abc.abstractmethod
+    async def close(self) -> None:
+        """Leaves nothing running, whatever state the worker was in."""
+
+
+class Worker(Handle):
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._groups: list[Envs] = []
+        self._route: RuntimeModel | None = None
+        self._tasks = [task for task in range(len(job.tasks)) if len(self._episodes(task))] or [0]
+
+    async def prepare(self) -> Opened:
+        if self._job.render:
+            prepare_to_render()
+        if self._job.number == 0 and not self._job.again:
+            for task in range(
+                len(self._job.tasks)
+            ):  # A task that can't run shouldn't wait its turn.
+                if task != self._tasks[0]:
+                    await self._open(task, lanes=1)
+        return await self._open(self._tasks[0], self._job.lanes)
+
+    async def run(self, send: Callable[[Report], None]) -> None:
+        journal = Journal(send)
+        try:
+            for task in self._tasks:
+                if task != self._tasks[0]:
+                    journal.report.opened = await self._open(task, self._job.lanes)
+                    journal.flush()
+                await self._play(task, journal)
+        finally:
+            journal.flush()
+
+    async def close(self) -> None:
+        await self._close_task(last=True)
+
+    def _episodes(self, task: int) -> Array:
+        return self._job.episodes[self._job.episodes % len(self._job.tasks) == task]
+
+    async def _open(self, task: int, lanes: int) -> Opened:
+        job = self._job
+        await self._close_task(last=False)
+        lanes = max(1, min(lanes, len(self._episodes(task))))
+        self._groups = make_groups(job.tasks[task], lanes, flexible=job.flexible, render=job.render)
+        envs = self._groups[0]
+        spaces = Spaces(to_specs(envs.observation_space), to_specs(envs.action_space))
+        self._route = await job.policy.open(
+            spaces, job.settings.playback, worker=job.number, patient=job.again
+        )
+        spec = self._route.spec
+        return Opened(
+            lanes=1 if job.alone else sum(group.size for group in self._groups),
+            policy={
+                "version": spec.version,
+                "horizon": spec.horizon,
+                **{key: spec.findings.get(key) for key in ("source", "device", "threads")},
+            },
+            seeded=envs.seeded,
+            reproducible=spec.reproducible,
+            versions=_versions(),
+        )
+
+    async def _play(self, task: int, journal: Journal) -> None:
+        assert self._route is not None
+        model, name = TimedModel(self._route, journal), self._job.tasks[task].describe()["name"]
+        queue = map(int, self._episodes(task))
+        try:
+            async with asyncio.TaskGroup() as running:
+                for envs in self._groups:
+                    running.create_task(Group(envs, model, self._job, name, queue, journal).run())
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
+    async def _close_task(self, *, last: bool) -> None:
+        groups, self._groups, route, self._route = self._groups, [], self._route, None
+        if route is not None:
+            await self._job.policy.close(route, RELEASE_TIMEOUT_S, last=last)
+        for envs in groups:
+            envs.close()
+
+
+def portable(error: Exception) -> MotorpoolError:
+    """An error that can cross to another process. One from a user's hook keeps its traceback."""
+    if isinstance(error, MotorpoolError):
+        return error
+    return MotorpoolError("a worker failed:\n" + "".join(traceback.format_exception(error)))
+
+
+def _versions() -> dict[str, str]:
+    loaded = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
+    return {
+        "motorpool": importlib.metadata.version("motorpool"),
+        "python": platform.python_version(),
+        **{name: str(version) for name, version in loaded.items() if version},
+    }
