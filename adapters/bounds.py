@@ -21,25 +21,29 @@ class ActionGuard:
         if self._expected is not None and route.actions is not None:
             for key, env_key in pair_actions(self._expected, route.actions).items():
                 self._limits[key] = _Limits(env_key, route.actions[env_key])
+        given = model.actions or {}
+        self._adjusts = any(
+            key not in given
+            or limits.spec.bounds
+            or (limits.key, limits.spec.shape) != (key, given[key].shape)
+            for key, limits in self._limits.items()
+        )
 
     def __call__(self, prediction: Prediction, num_rows: int) -> Prediction:
         """Raises BrokenReplyError if the whole is malformed. A bad value is its row's fault."""
         check_layout(prediction, num_rows, self._expected, self._frames)
         if (rows := non_finite_rows(prediction.actions)) is not None:
             prediction = with_broken_rows(prediction, rows, "the action holds NaN or infinity")
-        if not self._limits or not prediction.actions:
+        if not self._adjusts or not prediction.actions:
             return prediction
 
         actions: dict[str, Array] = {}
-        unchanged, outside = True, None
+        outside = None
         for key, limits in self._limits.items():
-            given = prediction.actions[key]
-            actions[limits.key], rows = limits.apply(given)
-            unchanged &= actions[limits.key] is given and limits.key == key
+            actions[limits.key], rows = limits.apply(prediction.actions[key])
             if rows is not None:
                 outside = rows if outside is None else outside | rows
-        if not unchanged:
-            prediction = Prediction(actions, *prediction[1:])
+        prediction = Prediction(actions, *prediction[1:])
         if outside is not None:
             return with_broken_rows(prediction, outside, "a discrete action is out of its range")
         return prediction
@@ -48,21 +52,21 @@ class ActionGuard:
 class _Limits:
     def __init__(self, key: str, spec: TensorSpec) -> None:
         self.key = key
-        self._spec = spec
+        self.spec = spec
         self._typed: dict[np.dtype[Any], tuple[Array, Array]] = {}
 
     def apply(self, values: Array) -> tuple[Array, Array | None]:
         """The values in the env's shape and, if discrete, the rows that are out of range."""
-        if values.shape[2:] != self._spec.shape:
-            values = values.reshape(*values.shape[:2], *(size or 1 for size in self._spec.shape))
-        if self._spec.bounds is None:
+        if values.shape[2:] != self.spec.shape:
+            values = values.reshape(*values.shape[:2], *(size or 1 for size in self.spec.shape))
+        if self.spec.bounds is None:
             return values, None
         if values.dtype.kind == "f":
             if values.dtype not in self._typed:
-                self._typed[values.dtype] = _round_inwards(*self._spec.bounds, values.dtype)
+                self._typed[values.dtype] = _round_inwards(*self.spec.bounds, values.dtype)
             low, high = self._typed[values.dtype]
             return np.minimum(np.maximum(values, low), high), None
-        outside = (values < self._spec.bounds[0]) | (values > self._spec.bounds[1])
+        outside = (values < self.spec.bounds[0]) | (values > self.spec.bounds[1])
         if not np.count_nonzero(outside):
             return values, None
         return values, any_in_row(outside)

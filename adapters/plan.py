@@ -71,6 +71,7 @@ class Plan:
         actions = signature.outputs
         if self._action is not None:
             actions = dict.fromkeys(actions, self._action.spec)
+        self._plain = not (sources.seeded or self._past_chunks or self._defaults or self._images)
         self.spec = ModelSpec(
             observations=sources.observations,
             actions=actions,
@@ -93,6 +94,8 @@ class Plan:
 
     def complete(self, request: PredictRequest) -> PredictRequest:
         """Fills in what a checked request may leave out, so that any two can be merged."""
+        if self._plain and request.seeds is request.played is request.history is None:
+            return request
         seeds = played = history = None
         if self.spec.seeded:
             seeds = seeds_from_ids(request.episodes) if request.seeds is None else request.seeds
@@ -102,13 +105,6 @@ class Plan:
             past = self._completed(request.history.observations, request.history.steps, past=True)
             history = replace(request.history, observations=past)
         observations = self._completed(request.observations, request.steps, past=False)
-        if (
-            observations is request.observations
-            and seeds is request.seeds
-            and played is request.played
-            and history is request.history
-        ):
-            return request
         return PredictRequest(request.episodes, request.steps, observations, seeds, played, history)
 
     def gather(self, request: PredictRequest, cells: Cells | None) -> Batch:
@@ -148,8 +144,6 @@ class Plan:
         return past
 
     def _completed(self, observations: Tensors, steps: Array, *, past: bool) -> Tensors:
-        if not self._defaults and not self._images:
-            return observations
         completed = dict(observations)
         for key, default in self._defaults.items():
             spec = self._observations[key]

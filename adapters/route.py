@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import secrets
+from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -59,6 +60,8 @@ class Route(RuntimeModel):
         self._budget = shared or EpisodeBudget()
         self._recent: set[bytes] = set()
         self._idle: set[bytes] = set()  # Held, but not seen since the last `expire_idle`.
+        # Lanes send the same ids at every step. These columns are known to be distinct and recent.
+        self._familiar: deque[bytes] = deque(maxlen=4)
         self._released = False
 
     @property
@@ -118,16 +121,25 @@ class Route(RuntimeModel):
     def _enter(self, request: PredictRequest) -> _Call:
         if self._released:
             raise RouteLostError("the route has been released")
-        request = check_request(request, self.spec)
-        episodes, keys, new = request.episodes, request.episodes.tolist(), None
-        if not self._recent.issuperset(keys):
-            new = set(keys) - self._recent - self._idle
-            self._budget.take(len(new), self.spec.state_bytes)
-            self._idle.difference_update(keys)
-            self._recent.update(keys)
+        episodes, new = request.episodes, None
+        column = episodes.tobytes()
+        familiar = column in self._familiar
+        request = check_request(request, self.spec, distinct=familiar)
+        if not familiar:
+            new = self._track(episodes.tolist())
+            self._familiar.append(column)
         if self._shared and self.spec.stateful:
             request = request.with_episodes(self._masked(episodes))
         return _Call(episodes, new, request)
+
+    def _track(self, keys: list[bytes]) -> set[bytes]:
+        """Notes that these episodes are in use, and returns those that are new."""
+        unseen = set(keys) - self._recent
+        new = unseen - self._idle
+        self._budget.take(len(new), self.spec.state_bytes)
+        self._idle -= unseen
+        self._recent |= unseen
+        return new
 
     def _leave(self, call: _Call, result: Result) -> Result:
         if isinstance(result, MotorpoolError):
@@ -146,6 +158,7 @@ class Route(RuntimeModel):
 
     def _forget(self, keys: Collection[bytes]) -> None:
         before = self.num_episodes
+        self._familiar.clear()
         self._recent.difference_update(keys)
         self._idle.difference_update(keys)
         self._budget.give_back(before - self.num_episodes, self.spec.state_bytes)

@@ -12,22 +12,26 @@ from .specs import BYTES, UNNAMED, Array, ModelSpec, Tensors, TensorSpec, descri
 _INT64, _UINT64 = np.dtype(np.int64), np.dtype(np.uint64)
 
 
-def check_request(request: PredictRequest, spec: ModelSpec) -> PredictRequest:
-    """The request with just the keys that the model reads, under its names and in its types.
+def check_request(
+    request: PredictRequest, spec: ModelSpec, *, distinct: bool = False
+) -> PredictRequest:
+    """A new request with just the keys that the model reads, under its names and in its types.
 
-    Raises InvalidInputError, naming the field.
+    Raises InvalidInputError, naming the field. `distinct` vouches that no episode comes twice.
     """
-    num_rows = request.episodes.size
+    if request.checked_for is not None and request.checked_for is spec.observations:
+        return request
+    episodes, steps, num_rows = request.episodes, request.steps, request.episodes.size
     if not num_rows:
         raise InvalidInputError("episode_ids: a request needs at least one row")
-    _check_column("episode_ids", request.episodes, EPISODE_ID, num_rows)
-    _check_column("steps", request.steps, _INT64, num_rows)
-    if num_rows > 1 and has_repeats(request.episodes):
-        ids, counts = np.unique(request.episodes, return_counts=True)
+    _check_column("episode_ids", episodes, EPISODE_ID, num_rows)
+    _check_column("steps", steps, _INT64, num_rows)
+    if num_rows > 1 and not distinct and has_repeats(episodes):
+        ids, counts = np.unique(episodes, return_counts=True)
         twice = format_episode_id(ids[counts.argmax()])
         raise InvalidInputError(f"episode_ids: {twice} is in more than one row")
     # Steps are counted up and subtracted from, so they must stay far from where int64 wraps.
-    if np.count_nonzero(request.steps >> 48):
+    if steps.item() >> 48 if num_rows == 1 else np.count_nonzero(steps >> 48):
         raise InvalidInputError("steps: expected numbers from 0 to 2^48")
     if request.seeds is not None:
         _check_column("seeds", request.seeds, _UINT64, num_rows)
@@ -35,25 +39,22 @@ def check_request(request: PredictRequest, spec: ModelSpec) -> PredictRequest:
         _check_column("played", request.played, _INT64, num_rows)
 
     observations = check_observations(request.observations, spec, num_rows)
-    if observations is request.observations and request.history is None:
-        return request
     history = request.history and _check_history(request.history, spec, num_rows)
-    return PredictRequest(
-        request.episodes, request.steps, observations, request.seeds, request.played, history
-    )
+    checked = PredictRequest(episodes, steps, observations, request.seeds, request.played, history)
+    checked.checked_for = spec.observations
+    return checked
 
 
 def check_observations(
     given: Tensors, spec: ModelSpec, num_rows: int, *, history: bool = False
 ) -> Tensors:
-    """The keys that the model reads, in its types: `given` itself if that is just what it holds."""
+    """The keys that the model reads, in its types."""
     if spec.observations is None:
         for key, values in given.items():
             _check_rows(key, values, num_rows)
         return given
 
     checked: dict[str, Array] = {}
-    unchanged = 0
     for key, tensor in spec.observations.items():
         if history and not tensor.history:
             continue
@@ -68,11 +69,15 @@ def check_observations(
                 f"{'history ' * history}observation {key!r} is missing. "
                 f"The model reads {describe_all(spec.observations)}; got {came}"
             )
-        if values.dtype != tensor.dtype or values.shape != (num_rows, *tensor.shape):
+        if values.shape != (num_rows, *tensor.shape):
             values = _convert(key, values, tensor, num_rows)
+        elif values.dtype != tensor.dtype:
+            floats = values.dtype.kind == tensor.dtype.kind == "f"
+            values = (
+                values.astype(tensor.dtype) if floats else _convert(key, values, tensor, num_rows)
+            )
         checked[key] = values
-        unchanged += values is given.get(key)
-    return given if unchanged == len(checked) == len(given) else checked
+    return checked
 
 
 def has_repeats(episodes: Array) -> bool:

@@ -40,15 +40,23 @@ def check_layout(prediction: Prediction, num_rows: int, specs: Specs | None, fra
             f"expected the actions {listed(specs or ['any'])}, got {listed(prediction.actions)}"
         )
     for key, values in prediction.actions.items():
-        shape, kind = values.shape, values.dtype.kind
-        spec = None if specs is None else specs[key]
+        spec, shape = None if specs is None else specs[key], values.shape
+        if (
+            spec is not None
+            and shape == (num_rows, frames, *spec.shape)
+            and values.dtype is spec.dtype
+        ):
+            continue
+        kind = values.dtype.kind
         if (
             len(shape) < 2
             or shape[0] != num_rows
             or shape[1] < frames
             or kind not in "biuf"
-            or (spec is not None and (kind == "f") != (spec.dtype.kind == "f"))
-            or (spec is not None and shape[2:] != spec.shape and not spec.fits(shape[2:]))
+            or (
+                spec is not None
+                and ((kind == "f") != (spec.dtype.kind == "f") or not spec.fits(shape[2:]))
+            )
         ):
             raise BrokenReplyError(
                 f"expected {num_rows} rows of at least {frames} frames of {spec or 'numbers'}, "

@@ -1,7 +1,7 @@
 """Requests and replies. A row is one episode at one step; rows are stored by column."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -33,9 +33,9 @@ class History:
         return History(self.counts[rows], self.steps[kept], observations, self.played[kept])
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)  # Not frozen, only because that triples the cost of making one.
 class PredictRequest:
-    """A batch of rows. An episode appears at most once."""
+    """A batch of rows. An episode appears at most once. Nothing changes a request once made."""
 
     episodes: Array
     """One EPISODE_ID a row."""
@@ -49,14 +49,19 @@ class PredictRequest:
     """int64: the frame that ran at the step before, from the chunk predicted at
     `step - 1 - played`. None for zeros."""
     history: History | None = None
+    checked_for: object = field(default=None, init=False, repr=False)
+    """The observation specs that `check_request` made this for, so that no later layer need."""
 
     def __len__(self) -> int:
         return len(self.steps)
 
     def with_episodes(self, episodes: Array) -> "PredictRequest":
-        return PredictRequest(
+        """The same rows under other ids, which must be as many and distinct."""
+        renamed = PredictRequest(
             episodes, self.steps, self.observations, self.seeds, self.played, self.history
         )
+        renamed.checked_for = self.checked_for
+        return renamed
 
     def take(self, rows: Array) -> "PredictRequest":
         """The rows that a boolean mask marks. Without history, indices will do too."""

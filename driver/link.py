@@ -6,7 +6,6 @@ drops its stream. Concurrent calls each take a stream from a pool.
 
 import abc
 import asyncio
-import contextlib
 import queue
 import threading
 import time
@@ -41,6 +40,10 @@ _STREAM = "/motorpool.v1.PolicyService/PredictStream"
 class Link(abc.ABC):
     def __init__(self, address: str, endpoint: Endpoint, module: Any) -> None:
         self.address = address
+        self._idle: list[Any] = []
+        self._busy: dict[Any, float] = {}
+        """The deadline of each stream that is waiting for a reply."""
+        self._watch_s = min(endpoint.timeout_s / 8, 1.0)
         self._metadata = (("authorization", f"Bearer {endpoint.token}"),) if endpoint.token else ()
         if endpoint.tls:
             credentials = grpc.ssl_channel_credentials(endpoint.root_certificates)
@@ -58,6 +61,22 @@ class Link(abc.ABC):
 
     @abc.abstractmethod
     async def close(self) -> None: ...
+
+    def _cancel_overdue(self) -> float:
+        """Returns how long until it should be called again. A timer for each call costs more."""
+        now, busy = time.monotonic(), self._busy.copy()
+        for stream, deadline in busy.items():
+            if deadline <= now:
+                stream.cancel()
+        return min([self._watch_s, *(due - now for due in busy.values() if due > now)])
+
+    def _cancel_all(self) -> None:
+        for stream in (*self._idle, *self._busy.copy()):
+            stream.cancel()
+
+    def _cut_off(self, stream: Any) -> MotorpoolError:
+        overdue = time.monotonic() >= self._busy[stream]
+        return self._late() if overdue else self._gone("the connection was closed")
 
     def _typed(self, error: Any) -> MotorpoolError:
         for key, value in error.trailing_metadata() or ():
@@ -84,61 +103,43 @@ def open_link(address: str, endpoint: Endpoint, scheduler: Scheduler) -> Link:
     return (_AsyncLink if isinstance(scheduler, OnLoop) else _BlockingLink)(address, endpoint)
 
 
-class _AsyncStream:
-    """A read is always posted, so a reply is taken in even while the event loop steps an env."""
-
-    def __init__(self, call: Any) -> None:
-        self.call = call
-        self.reply: asyncio.Future[bytes | grpc.RpcError | None] | None = None
-        self.expired = False
-        self.reader = asyncio.create_task(self._read())
-
-    def expire(self) -> None:
-        self.expired = True
-        self.call.cancel()
-
-    async def _read(self) -> None:
-        ending = None
-        try:
-            async for message in self.call:
-                if self.reply is not None and not self.reply.done():
-                    self.reply.set_result(message)
-        except grpc.RpcError as error:
-            ending = error
-        finally:
-            if self.reply is not None and not self.reply.done():
-                self.reply.set_result(ending)
-
-
 class _AsyncLink(Link):
+    _BRISK_S = 0.0003
+
     def __init__(self, address: str, endpoint: Endpoint) -> None:
         super().__init__(address, endpoint, grpc.aio)
-        self._idle: list[_AsyncStream] = []
+        self._replied_at = 0.0
+        self._watcher = asyncio.create_task(self._watch())
 
     async def exchange(self, message: bytes, timeout_s: float) -> bytes:
-        loop, stream, reply = asyncio.get_running_loop(), self._take_stream(), None
-        stream.reply = loop.create_future()
-        timer = loop.call_later(timeout_s, stream.expire)
+        if (now := time.monotonic()) - self._replied_at < self._BRISK_S:
+            # Callers this quick hold nothing up, so let all that are ready make their requests
+            # first. Alternating with gRPC and the kernel, Python runs on cold caches.
+            await asyncio.sleep(0)
+        stream = self._idle.pop() if self._idle else self._open_stream()
+        self._busy[stream], reply = now + timeout_s, None
         try:
             try:  # noqa: SIM105
-                await stream.call.write(message)
-            except (grpc.RpcError, asyncio.InvalidStateError):
-                pass  # The stream has ended, and the reader says why.
-            reply = await stream.reply
+                await stream.write(message)
+            except asyncio.InvalidStateError:
+                pass  # The stream has ended, and reading says why.
+            reply = await stream.read()
+        except grpc.RpcError as error:
+            raise self._typed(error) from None
         except asyncio.CancelledError:
-            # A write on a stream that has been cancelled raises this too.
-            task = asyncio.current_task()
-            if task is None or task.cancelling():
+            # A stream that we have cancelled raises this too.
+            if (task := asyncio.current_task()) is None or task.cancelling():
                 raise
+            raise self._cut_off(stream) from None
         finally:
-            timer.cancel()
-            if isinstance(reply, bytes):
-                self._idle.append(stream)
-            else:
-                stream.call.cancel()
-        if isinstance(reply, bytes):
-            return reply
-        raise self._late() if stream.expired else self._typed(reply) if reply else self._gone()
+            del self._busy[stream]
+            if not isinstance(reply, bytes):
+                stream.cancel()
+        if not isinstance(reply, bytes):
+            raise self._gone()
+        self._idle.append(stream)
+        self._replied_at = time.monotonic()
+        return reply
 
     async def call(self, method: str, message: bytes, timeout_s: float) -> bytes:
         stub = self._channel.unary_unary(f"/motorpool.v1.{method}")
@@ -148,56 +149,50 @@ class _AsyncLink(Link):
             raise self._typed(error) from None
 
     async def close(self) -> None:
-        idle, self._idle = self._idle, []
-        for stream in idle:
-            stream.call.cancel()
-        await asyncio.gather(*(stream.reader for stream in idle), return_exceptions=True)
+        self._watcher.cancel()
+        self._cancel_all()
         await self._channel.close()
 
-    def _take_stream(self) -> _AsyncStream:
-        while self._idle:
-            if not (stream := self._idle.pop()).reader.done():
-                return stream
-        return _AsyncStream(self._channel.stream_stream(_STREAM)(metadata=self._metadata))
+    def _open_stream(self) -> Any:
+        return self._channel.stream_stream(_STREAM)(metadata=self._metadata)
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(self._cancel_overdue())
 
 
 class _BlockingStream:
     def __init__(self, stub: Any, metadata: Any) -> None:
         self.outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self.call = stub(iter(self.outbox.get, None), metadata=metadata)
-        self.deadline = 0.0
 
-    def close(self) -> None:
+    def cancel(self) -> None:
         self.call.cancel()
         self.outbox.put(None)
 
 
 class _BlockingLink(Link):
-    _WATCH_S = 0.05
-
     def __init__(self, address: str, endpoint: Endpoint) -> None:
         super().__init__(address, endpoint, grpc)
-        self._idle: list[_BlockingStream] = []
-        self._busy: set[_BlockingStream] = set()
         self._closed = threading.Event()
-        # Reading from a blocking stream takes no timeout.
         threading.Thread(target=self._watch, name="motorpool-deadlines", daemon=True).start()
 
     async def exchange(self, message: bytes, timeout_s: float) -> bytes:
-        stream, reply = self._take_stream(), None
-        stream.deadline = time.monotonic() + timeout_s
-        self._busy.add(stream)
+        try:
+            stream = self._idle.pop()
+        except IndexError:
+            stream = _BlockingStream(self._channel.stream_stream(_STREAM), self._metadata)
+        self._busy[stream], reply = time.monotonic() + timeout_s, None
         try:
             stream.outbox.put(message)
             reply = next(stream.call, None)
         except grpc.RpcError as error:
-            raise (
-                self._late() if time.monotonic() >= stream.deadline else self._typed(error)
-            ) from None
+            overdue = time.monotonic() >= self._busy[stream]
+            raise self._late() if overdue else self._typed(error) from None
         finally:
-            self._busy.discard(stream)
+            del self._busy[stream]
             if reply is None:
-                stream.close()
+                stream.cancel()
         if reply is None:
             raise self._gone()
         self._idle.append(stream)
@@ -212,17 +207,9 @@ class _BlockingLink(Link):
 
     async def close(self) -> None:
         self._closed.set()
-        for stream in (*self._idle, *self._busy.copy()):
-            stream.close()
+        self._cancel_all()
         self._channel.close()
 
-    def _take_stream(self) -> _BlockingStream:
-        with contextlib.suppress(IndexError):
-            return self._idle.pop()
-        return _BlockingStream(self._channel.stream_stream(_STREAM), self._metadata)
-
     def _watch(self) -> None:
-        while not self._closed.wait(self._WATCH_S):
-            for stream in self._busy.copy():
-                if time.monotonic() >= stream.deadline:
-                    stream.call.cancel()
+        while not self._closed.wait(self._cancel_overdue()):
+            pass

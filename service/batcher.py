@@ -77,8 +77,8 @@ class Batcher(RuntimeModel):
         self._row_s = (time.perf_counter() - start) / (num_rows or 1)
         self._metrics.batch_rows.observe(num_rows)
         if results and isinstance(first := results[0], Prediction):
-            self._metrics.adapt_s.observe(first.timing.adapt_s)
-            self._metrics.forward_s.observe(first.timing.forward_s)
+            self._metrics.adapt_seconds.observe(first.timing.adapt_s)
+            self._metrics.forward_seconds.observe(first.timing.forward_s)
         return results
 
 

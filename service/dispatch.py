@@ -8,7 +8,6 @@ import structlog
 
 from ..adapters.budget import EpisodeBudget
 from ..core.errors import (
-    DeadlineExceededError,
     MotorpoolError,
     OverloadedError,
     RouteLostError,
@@ -17,7 +16,8 @@ from ..core.errors import (
 )
 from ..core.model import as_error
 from ..core.rows import Prediction, PredictRequest, Timing, Usage
-from ..core.specs import BYTES, Array, Playback, Spaces
+from ..core.specs import BYTES, Array, Playback, Spaces, Tensors
+from .deadline import Deadline
 from .limits import Limits
 from .metrics import CANCELLED, OK, Metrics
 from .registry import Registry
@@ -89,36 +89,42 @@ class Dispatch:
             route = self.route(route_id)
         except MotorpoolError as error:
             raise self.refused(error) from None
-        metrics, outcome, start = self.metrics.model(route.alias), CANCELLED, time.perf_counter()
-        metrics.requests.inc()
+        metrics, num_rows = self.metrics.model(route.alias), request.episodes.size
+        outcome, start, deadline = CANCELLED, time.perf_counter(), Deadline(timeout_s)
+        metrics.requests += 1
         self._in_flight += 1
         try:
-            self._admit(request, timeout_s)
-            async with asyncio.timeout(timeout_s):
+            if num_rows > self.limits.max_request_rows:
+                raise TooLargeError(
+                    f"the request has {num_rows:,} rows, "
+                    f"but max-request-rows is {self.limits.max_request_rows:,}"
+                )
+            with deadline:
                 prediction, versions = await route.predict(self.registry.get(route.alias), request)
-            outcome, self._last_answer_at = OK, time.perf_counter()
+            outcome = OK
         except Exception as cause:
-            late = isinstance(cause, TimeoutError)
-            error = _deadline_error(timeout_s) if late else as_error(cause)
+            error = as_error(cause)
             outcome = _outcome(error)
             raise error from None
         finally:
+            end = time.perf_counter()
             self._in_flight -= 1
-            metrics.responses[outcome].inc()
-            metrics.request_s.observe(time.perf_counter() - start)
+            metrics.responses[outcome] += 1
+            metrics.request_seconds.observe(end - start)
 
-        usage = _usage(request, prediction)
-        metrics.rows[OK].inc(usage.rows)
-        for fault in prediction.faults:
-            metrics.rows[_outcome(fault.error)].inc()
-        timing = _timing(prediction.timing, self._last_answer_at - start, len(request))
-        return Prediction(prediction.actions, prediction.faults, timing, usage, versions)
+        self._last_answer_at = end
+        actions, faults, timing, usage, _ = prediction
+        usage = _usage(request, actions, num_rows - len(faults), usage)
+        metrics.rows[OK] += usage.rows
+        for fault in faults:
+            metrics.rows[_outcome(fault.error)] += 1
+        return Prediction(actions, faults, _timing(timing, end - start, num_rows), usage, versions)
 
     def refused(self, error: MotorpoolError) -> MotorpoolError:
         """Counts a predict that failed before its model was known, and hands the error back."""
         metrics = self.metrics.model("")
-        metrics.requests.inc()
-        metrics.responses[_outcome(error)].inc()
+        metrics.requests += 1
+        metrics.responses[_outcome(error)] += 1
         return error
 
     async def reset(self, route_id: str, episodes: Array) -> None:
@@ -151,39 +157,25 @@ class Dispatch:
         ):
             await asyncio.sleep(0.02)
 
-    def _admit(self, request: PredictRequest, timeout_s: float | None) -> None:
-        if request.episodes.size > self.limits.max_request_rows:
-            raise TooLargeError(
-                f"the request has {request.episodes.size:,} rows, "
-                f"but max-request-rows is {self.limits.max_request_rows:,}"
-            )
-        if timeout_s is not None and timeout_s <= 0:
-            raise _deadline_error(0)
-
 
 def _outcome(error: MotorpoolError) -> str:
     return kind_of(error).name.lower()
 
 
-def _deadline_error(timeout_s: float | None) -> DeadlineExceededError:
-    return DeadlineExceededError(f"no answer within {timeout_s or 0:.3g} s, queue time included")
-
-
-def _usage(request: PredictRequest, prediction: Prediction) -> Usage:
-    rows, frames, text_bytes = len(request) - len(prediction.faults), 0, 0
-    for values in prediction.actions.values():
+def _usage(request: PredictRequest, actions: Tensors, rows: int, told: Usage) -> Usage:
+    frames = text_bytes = 0
+    for values in actions.values():
         frames = rows * values.shape[1]
-    if prediction.usage.input_tokens or prediction.usage.output_tokens:
-        return prediction.usage._replace(rows=rows, frames=frames)
+    if told.input_tokens or told.output_tokens:
+        return told._replace(rows=rows, frames=frames)
     for values in request.observations.values():
-        if values.dtype == BYTES:
-            text_bytes += sum(
-                len(item) for item in values.flat if not item.startswith(_IMAGE_FILES)
-            )
+        if values.dtype is BYTES:
+            text_bytes += sum(len(v) for v in values.flat if not v.startswith(_IMAGE_FILES))
     return Usage(rows, frames, (text_bytes + 3) // 4, 0, text_bytes > 0)
 
 
-def _timing(timing: Timing, elapsed_s: float, num_rows: int) -> Timing:
-    if not timing.batch_rows:  # The model keeps no times of its own.
+def _timing(told: Timing, elapsed_s: float, num_rows: int) -> Timing:
+    _, adapt_s, forward_s, batch_rows = told
+    if not batch_rows:  # The model keeps no times of its own.
         return Timing(0.0, 0.0, elapsed_s, num_rows)
-    return Timing(max(elapsed_s - timing.adapt_s - timing.forward_s, 0.0), *timing[1:])
+    return Timing(max(elapsed_s - adapt_s - forward_s, 0.0), adapt_s, forward_s, batch_rows)

@@ -123,7 +123,11 @@ class GrpcFront:
             else:
                 for result in await asyncio.gather(*(self._answer(r, timeout_s) for r in requests)):
                     codec.encode_result(result, reply.results.add())
-            await context.write(reply.SerializeToString())
+            data = reply.SerializeToString()
+            # A batch's replies are all encoded before any is written. Alternating with gRPC and
+            # the kernel, the same Python runs on cold caches, at half the speed.
+            await asyncio.sleep(0)
+            await context.write(data)
 
     async def _predict(self, message: pb.PredictRequest, context: _Context) -> Message:
         reply = pb.PredictResponse()

@@ -1,8 +1,16 @@
-"""Prometheus metrics. Label values come from fixed sets or the operator, never from clients."""
+"""Prometheus metrics. Label values come from fixed sets or the operator, never from clients.
 
-from collections.abc import Callable
+Only the event loop counts, so the counts are plain numbers, and become metrics when scraped. The
+library's own counters take locks, which cost a tenth of a small request.
+"""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, Gauge, Metric, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
 
 from ..core.errors import ErrorKind
 
@@ -11,47 +19,70 @@ OUTCOMES = (OK, CANCELLED, *(kind.name.lower() for kind in ErrorKind))
 
 _SECONDS = (1e-4, 2.5e-4, 5e-4, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30)
 _ROWS = tuple(2**power for power in range(14))
+_BY_OUTCOME = {
+    "responses": "Predict requests that have ended",
+    "rows": "Rows of answered requests",
+}
+_HISTOGRAMS = {
+    "request_seconds": "From a request's receipt to its reply",
+    "adapt_seconds": "The adapters' time for one batch",
+    "forward_seconds": "One forward pass",
+    "batch_rows": "Rows in one batch",
+}
 
 
-class Metrics:
+class Histogram:
+    def __init__(self, bounds: tuple[float, ...]) -> None:
+        self._bounds, self._counts, self.total = bounds, [0] * (len(bounds) + 1), 0.0
+
+    def observe(self, value: float) -> None:
+        self._counts[bisect_left(self._bounds, value)] += 1
+        self.total += value
+
+    def buckets(self) -> list[tuple[str, float]]:
+        return list(zip([*map(str, self._bounds), "+Inf"], accumulate(self._counts), strict=True))
+
+
+class ModelMetrics:
     def __init__(self) -> None:
-        self.registry = CollectorRegistry()
-        ProcessCollector(registry=self.registry)
-        self._models: dict[str, ModelMetrics] = {}
-        self.requests = self._counter("requests", "Predict requests received")
-        self.responses = self._counter("responses", "Predict requests ended", "outcome")
-        self.rows = self._counter("rows", "Rows answered, or failed one by one", "outcome")
-        self.request_s = self._histogram("request_seconds", "From receipt to reply", _SECONDS)
-        self.adapt_s = self._histogram("adapt_seconds", "Adapters, for a batch", _SECONDS)
-        self.forward_s = self._histogram("forward_seconds", "One forward pass", _SECONDS)
-        self.batch_rows = self._histogram("batch_rows", "Rows in a batch", _ROWS)
+        self.requests = 0
+        self.responses = dict.fromkeys(OUTCOMES, 0)
+        self.rows = dict.fromkeys(OUTCOMES, 0)
+        self.request_seconds = Histogram(_SECONDS)
+        self.adapt_seconds = Histogram(_SECONDS)
+        self.forward_seconds = Histogram(_SECONDS)
+        self.batch_rows = Histogram(_ROWS)
 
-    def model(self, alias: str) -> "ModelMetrics":
+
+class Metrics(Collector):
+    def __init__(self) -> None:
+        self._models: dict[str, ModelMetrics] = {}
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
+
+    def model(self, alias: str) -> ModelMetrics:
         """The empty alias is for requests that were refused before a model was found."""
-        if alias not in self._models:
-            self._models[alias] = ModelMetrics(self, alias)
-        return self._models[alias]
+        return self._models.get(alias) or self._models.setdefault(alias, ModelMetrics())
 
     def gauge(self, name: str, text: str, read: Callable[[], float]) -> None:
         Gauge(f"motorpool_{name}", text, registry=self.registry).set_function(read)
 
-    def _counter(self, name: str, text: str, *labels: str) -> Counter:
-        return Counter(f"motorpool_{name}", text, ["model", *labels], registry=self.registry)
-
-    def _histogram(self, name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
-        return Histogram(
-            f"motorpool_{name}", text, ["model"], registry=self.registry, buckets=buckets
-        )
-
-
-class ModelMetrics:
-    """One alias's series, looked up once rather than for each request."""
-
-    def __init__(self, metrics: Metrics, alias: str) -> None:
-        self.requests = metrics.requests.labels(alias)
-        self.responses = {outcome: metrics.responses.labels(alias, outcome) for outcome in OUTCOMES}
-        self.rows = {outcome: metrics.rows.labels(alias, outcome) for outcome in OUTCOMES}
-        self.request_s = metrics.request_s.labels(alias)
-        self.adapt_s = metrics.adapt_s.labels(alias)
-        self.forward_s = metrics.forward_s.labels(alias)
-        self.batch_rows = metrics.batch_rows.labels(alias)
+    def collect(self) -> Iterator[Metric]:
+        models = sorted(self._models.items())
+        requests = CounterMetricFamily("motorpool_requests", "Predict requests", labels=["model"])
+        for alias, model in models:
+            requests.add_metric([alias], model.requests)
+        yield requests
+        for name, text in _BY_OUTCOME.items():
+            counter = CounterMetricFamily(f"motorpool_{name}", text, labels=["model", "outcome"])
+            for alias, model in models:
+                for outcome, count in getattr(model, name).items():
+                    counter.add_metric([alias, outcome], count)
+            yield counter
+        for name, text in _HISTOGRAMS.items():
+            family = HistogramMetricFamily(f"motorpool_{name}", text, labels=["model"])
+            for alias, model in models:
+                histogram: Histogram = getattr(model, name)
+                family.add_metric([alias], histogram.buckets(), histogram.total)
+            yield family
