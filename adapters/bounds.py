@@ -73,7 +73,8 @@ class _Limits:
 
 
 def _round_inwards(low: Array, high: Array, dtype: np.dtype[Any]) -> tuple[Array, Array]:
-    """The bounds in a narrower type, never outside the true ones."""
+    """The bounds in a narrower type, never outside the true ones; as scalars, which are quicker."""
+    low, high = (bound.min() if bound.min() == bound.max() else bound for bound in (low, high))
     with np.errstate(over="ignore"):
         lower, upper = low.astype(dtype), high.astype(dtype)
     return (

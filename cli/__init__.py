@@ -1,5 +1,6 @@
 """The `motorpool` command. Only here does the driver meet the engine and the service."""
 
+import os
 import signal
 import sys
 
@@ -7,6 +8,7 @@ from ..core.errors import MotorpoolError
 
 
 def main() -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its errors reach us as exceptions too.
     from .app import app  # Worker processes import this module too, and have no use for it.
 
     # A shell starts background jobs with SIGINT ignored, and schedulers stop them with SIGTERM.

@@ -3,7 +3,7 @@
 import ast
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -24,24 +24,22 @@ class ServerOptions:
     """Use TLS, and trust this certificate. A grpcs:// address trusts the system's."""
     timeout_s: float = 60.0
     """How long one call may take."""
+
+    def endpoint(self, url: str, *, variable: str = TOKEN_VARIABLE) -> Endpoint:
+        options = asdict(self)
+        token = next(iter(read_tokens(options.pop("token_file"), variable)), None)
+        return Endpoint.parse(url, token=token, **options)
+
+
+@Parameter(name="*", group="Reaching a server")
+@dataclass(frozen=True, kw_only=True)
+class PredictOptions(ServerOptions):
     reconnect_s: float = 10.0
     """How long to wait for a server that has gone away."""
-
-    def endpoint(
-        self,
-        url: str,
-        *,
-        variable: str = TOKEN_VARIABLE,
-        compress: Literal["jpeg", "png"] | None = None,
-    ) -> Endpoint:
-        return Endpoint.parse(
-            url,
-            token=next(iter(read_tokens(self.token_file, variable)), None),
-            tls_ca=self.tls_ca,
-            timeout_s=self.timeout_s,
-            reconnect_s=self.reconnect_s,
-            compress=compress,
-        )
+    compress: Literal["jpeg", "png"] | None = None
+    """Send the observations that the policy declares as images as files."""
+    transport: Literal["auto", "grpc"] = "auto"
+    """With auto, predicts to a server on this machine take its Unix socket."""
 
 
 @Parameter(name="*", group="Envs")

@@ -5,7 +5,7 @@ import functools
 import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from cyclopts import Parameter
 
@@ -16,11 +16,11 @@ from ..driver.rollout.launchers import Launcher
 from ..driver.rollout.policies import Local, PolicySource, Served
 from ..engine import DeviceChoice, load_policy
 from ..engine.loading import is_light
-from .options import EnvOptions, ServerOptions
+from .options import EnvOptions, PredictOptions
 from .progress import Display
 
 _Cluster = Parameter(group="On a cluster")
-_SETTINGS, _ENVS, _SERVER = Settings(), EnvOptions(), ServerOptions()
+_SETTINGS, _ENVS, _SERVER = Settings(), EnvOptions(), PredictOptions()
 
 
 def rollout(
@@ -29,8 +29,7 @@ def rollout(
     settings: Annotated[Settings, Parameter(name="*")] = _SETTINGS,
     device: DeviceChoice = "auto",
     env_options: EnvOptions = _ENVS,
-    server: ServerOptions = _SERVER,
-    compress: Annotated[Literal["jpeg", "png"] | None, Parameter(group="Reaching a server")] = None,
+    server: PredictOptions = _SERVER,
     ray: Annotated[str | None, _Cluster] = None,
     replicas: Annotated[int | None, _Cluster] = None,
 ) -> None:
@@ -44,8 +43,6 @@ def rollout(
         An .onnx file, a bundle's folder, module:factory, mock, or grpc://HOST:PORT[/ALIAS].
     device
         Where to run a local policy.
-    compress
-        Send the observations that the policy declares as images as files.
     ray
         Run the workers as actors on the Ray cluster at this address.
     replicas
@@ -61,14 +58,12 @@ def rollout(
     with contextlib.ExitStack() as stack:
         source: PolicySource
         if is_url(policy):
-            source = Served(policy, server.endpoint(policy, compress=compress))
+            source = Served(policy, server.endpoint(policy))
         elif replicas is not None:
             from .replicas import serving
 
             address, token = stack.enter_context(serving(_portable(policy), device, replicas))
-            source = Served(
-                policy, replace(server.endpoint(address, compress=compress), token=token)
-            )
+            source = Served(policy, replace(server.endpoint(address), token=token))
         else:
             source = Local(policy, functools.partial(load_policy, _portable(policy), device=device))
             if settings.workers is None and launcher is None and not is_light(policy, device):

@@ -6,10 +6,11 @@ Decoders take bytes from the network: they raise InvalidInputError, and allocate
 import json
 import math
 from collections.abc import Iterable
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 import numpy as np
 from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
+from google.protobuf.message import DecodeError, Message
 
 from ..protos import policy_pb2 as pb
 from .errors import (
@@ -30,6 +31,7 @@ from .specs import BYTES, Array, ImageOrder, ModelSpec, Specs, Tensors, TensorSp
 ERROR_METADATA_KEY = "motorpool-error-bin"
 MAX_SPEC_ELEMENTS = 2**26
 
+_M = TypeVar("_M", bound=Message)
 _DTYPES: dict[int, np.dtype[Any]] = {
     code: BYTES if name == "DATA_TYPE_BYTES" else np.dtype(name.removeprefix("DATA_TYPE_").lower())
     for name, code in pb.DataType.items()
@@ -41,6 +43,13 @@ _KIND_CODES: dict[ErrorKind, Any] = {
 }
 _ERROR_TYPES = {code: ERROR_TYPES[kind] for kind, code in _KIND_CODES.items()}
 _INT64, _UINT64 = np.dtype(np.int64), np.dtype(np.uint64)
+
+
+def parse(kind: type[_M], data: bytes) -> _M:
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise InvalidInputError(f"the message isn't a {kind.__name__}") from None
 
 
 def encode_tensors(tensors: Tensors, out: "RepeatedCompositeFieldContainer[pb.Tensor]") -> None:

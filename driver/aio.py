@@ -44,6 +44,7 @@ class Options(TypedDict, total=False):
     timeout_s: float
     reconnect_s: float
     compress: Literal["jpeg", "png"] | None
+    transport: Literal["auto", "grpc"]
 
 
 class LaneError(MotorpoolError):

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from ..core.errors import InvalidInputError
 from ..core.tokens import TOKEN_VARIABLE, check_token, read_tokens
@@ -27,12 +27,16 @@ class Endpoint:
     """How much of that may go to waiting for a server that can't be reached."""
     compress: Literal["jpeg", "png"] | None = None
     """How to send the observations that the model declares as images."""
+    transport: Literal["auto", "grpc"] = "auto"
+    """With auto, predicts to a server on this machine take its Unix socket."""
 
     def __post_init__(self) -> None:
         if not 0 < self.timeout_s <= 1e6 or not self.reconnect_s >= 0:
             raise InvalidInputError("timeout_s must be from 0 to 1e6, and reconnect_s 0 or more")
         if self.compress not in (None, "jpeg", "png"):
             raise InvalidInputError(f"compress must be 'jpeg' or 'png', not {self.compress!r}")
+        if self.transport not in ("auto", "grpc"):
+            raise InvalidInputError(f"transport must be 'auto' or 'grpc', not {self.transport!r}")
 
     @classmethod
     def parse(
@@ -42,9 +46,7 @@ class Endpoint:
         model: str | None = None,
         token: str | None = None,
         tls_ca: str | Path | None = None,
-        timeout_s: float = 60.0,
-        reconnect_s: float = 10.0,
-        compress: Literal["jpeg", "png"] | None = None,
+        **others: Any,
     ) -> Self:
         """From [grpc://|grpcs://]HOST:PORT[,HOST:PORT...][/ALIAS]. `tls_ca` implies TLS."""
         scheme, _, rest = url.strip().rpartition("://")
@@ -65,9 +67,7 @@ class Endpoint:
             token=tokens[0] if tokens else None,
             tls=scheme == "grpcs" or roots is not None,
             root_certificates=roots,
-            timeout_s=timeout_s,
-            reconnect_s=reconnect_s,
-            compress=compress,
+            **others,
         )
 
 

@@ -1,12 +1,10 @@
-"""One gRPC connection, for asyncio or for threads. It carries bytes, and raises typed errors.
+"""One connection to a server, for asyncio or for threads. It carries bytes, and raises typed errors.
 
-A stream has one message in flight, so replies need no matching and a caller that gives up just
-drops its stream. Concurrent calls each take a stream from a pool.
+Each predict in flight has a stream to itself, from a pool. A caller that gives up drops its stream.
 """
 
 import abc
 import asyncio
-import queue
 import threading
 import time
 from typing import Any
@@ -22,8 +20,10 @@ from ..core.errors import (
     UnreachableError,
 )
 from ..protos import policy_pb2 as pb
+from . import streams
 from .endpoint import Endpoint
 from .scheduling import OnLoop, Scheduler
+from .streams import Stream
 
 CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),
@@ -34,33 +34,103 @@ CHANNEL_OPTIONS = (
     ("grpc.max_reconnect_backoff_ms", 500),
     ("grpc.keepalive_time_ms", 20_000),  # So that a connection to a vanished host is replaced.
 )
-_STREAM = "/motorpool.v1.PolicyService/PredictStream"
+_MAX_LOCAL_STREAMS = 64
+"""Each takes a file descriptor. Predicts beyond these go over gRPC."""
 
 
 class Link(abc.ABC):
-    def __init__(self, address: str, endpoint: Endpoint, module: Any) -> None:
+    _grpc: Any
+    _grpc_stream: type[streams.AsyncGrpcStream | streams.BlockingGrpcStream]
+    _local_stream: type[streams.AsyncLocalStream | streams.BlockingLocalStream]
+
+    def __init__(self, address: str, endpoint: Endpoint) -> None:
         self.address = address
-        self._idle: list[Any] = []
-        self._busy: dict[Any, float] = {}
-        """The deadline of each stream that is waiting for a reply."""
-        self._watch_s = min(endpoint.timeout_s / 8, 1.0)
+        self._endpoint = endpoint
         self._metadata = (("authorization", f"Bearer {endpoint.token}"),) if endpoint.token else ()
         if endpoint.tls:
             credentials = grpc.ssl_channel_credentials(endpoint.root_certificates)
-            self._channel = module.secure_channel(address, credentials, CHANNEL_OPTIONS)
+            self._channel = self._grpc.secure_channel(address, credentials, CHANNEL_OPTIONS)
         else:
-            self._channel = module.insecure_channel(address, CHANNEL_OPTIONS)
+            self._channel = self._grpc.insecure_channel(address, CHANNEL_OPTIONS)
+        self._local: tuple[str, bytes] | None = None
+        self._local_max_bytes = -1
+        self._idle_local: list[Stream] = []
+        self._idle_grpc: list[Stream] = []
+        self._busy: dict[Stream, float] = {}
+        """The deadline of each stream that is waiting for a reply."""
+        self._closed = False
 
-    @abc.abstractmethod
+    def consider(self, offer: pb.LocalSocket) -> None:
+        """Takes up a server's local socket, unless that would bypass TLS or a forwarded port."""
+        direct = self.address.endswith(f":{offer.port}") and not self._endpoint.tls
+        if offer.name and direct and self._endpoint.transport == "auto":
+            self._drop_local()
+            self._local, self._local_max_bytes = (offer.name, offer.key), offer.max_message_bytes
+
     async def exchange(self, message: bytes, timeout_s: float) -> bytes:
         """The reply to one message on a predict stream."""
+        deadline, (stream, pool) = time.monotonic() + timeout_s, self._take_stream(len(message))
+        self._busy[stream], reply, failure = deadline, None, None
+        try:
+            reply = await stream.exchange(message)
+        except (grpc.RpcError, OSError) as error:
+            failure = error
+        finally:
+            del self._busy[stream]
+            if reply is None:
+                stream.cancel()
+        if reply is not None:
+            pool.append(stream)
+            return reply
+        if (remaining_s := deadline - time.monotonic()) <= 0:
+            raise self._late()
+        if pool is not self._idle_grpc and not self._closed:
+            # The server is on another machine, or has gone. Sending a step twice is safe.
+            self._drop_local()
+            return await self.exchange(message, remaining_s)
+        raise self._typed(failure) if isinstance(failure, grpc.RpcError) else self._gone()
 
-    @abc.abstractmethod
     async def call(self, method: str, message: bytes, timeout_s: float) -> bytes:
         """A unary call. `method` is such as "PolicyService/Resolve"."""
+        stub = self._channel.unary_unary(f"/motorpool.v1.{method}")
+        try:
+            return await self._result(stub(message, timeout=timeout_s, metadata=self._metadata))
+        except grpc.RpcError as error:
+            raise self._typed(error) from None
+
+    async def close(self) -> None:
+        self._closed = True
+        self._stop_watching()
+        for stream in (*self._idle_local, *self._idle_grpc, *self._busy.copy()):
+            stream.cancel()
+        self._idle_local = []
+        await self._result(self._channel.close())
 
     @abc.abstractmethod
-    async def close(self) -> None: ...
+    async def _result(self, returned: Any) -> Any:
+        """The value of a gRPC method: awaited, if it is grpc.aio's."""
+
+    @abc.abstractmethod
+    def _stop_watching(self) -> None: ...
+
+    def _take_stream(self, num_bytes: int) -> tuple[Stream, list[Stream]]:
+        local = self._local if num_bytes <= self._local_max_bytes else None
+        if local is not None and (self._idle_local or len(self._busy) < _MAX_LOCAL_STREAMS):
+            pool = self._idle_local
+        else:
+            pool, local = self._idle_grpc, None
+        try:
+            return pool.pop(), pool
+        except IndexError:
+            if local is not None:
+                return self._local_stream(*local), pool
+        stub = self._channel.stream_stream("/motorpool.v1.PolicyService/PredictStream")
+        return self._grpc_stream(stub, self._metadata), pool
+
+    def _drop_local(self) -> None:
+        stale, self._idle_local, self._local = self._idle_local, [], None
+        for stream in stale:
+            stream.cancel()
 
     def _cancel_overdue(self) -> float:
         """Returns how long until it should be called again. A timer for each call costs more."""
@@ -68,15 +138,9 @@ class Link(abc.ABC):
         for stream, deadline in busy.items():
             if deadline <= now:
                 stream.cancel()
-        return min([self._watch_s, *(due - now for due in busy.values() if due > now)])
-
-    def _cancel_all(self) -> None:
-        for stream in (*self._idle, *self._busy.copy()):
-            stream.cancel()
-
-    def _cut_off(self, stream: Any) -> MotorpoolError:
-        overdue = time.monotonic() >= self._busy[stream]
-        return self._late() if overdue else self._gone("the connection was closed")
+        return min(
+            self._endpoint.timeout_s / 8, 1.0, *(due - now for due in busy.values() if due > now)
+        )
 
     def _typed(self, error: Any) -> MotorpoolError:
         for key, value in error.trailing_metadata() or ():
@@ -95,121 +159,50 @@ class Link(abc.ABC):
     def _late(self) -> MotorpoolError:
         return DeadlineExceededError(f"{self.address} didn't answer within the timeout")
 
-    def _gone(self, why: str = "it closed the stream") -> MotorpoolError:
+    def _gone(self, why: str = "the stream was closed") -> MotorpoolError:
         return UnreachableError(f"no motorpool server answers at {self.address} ({why})")
 
 
-def open_link(address: str, endpoint: Endpoint, scheduler: Scheduler) -> Link:
-    return (_AsyncLink if isinstance(scheduler, OnLoop) else _BlockingLink)(address, endpoint)
-
-
 class _AsyncLink(Link):
-    _BRISK_S = 0.0003
+    _grpc, _grpc_stream, _local_stream = grpc.aio, streams.AsyncGrpcStream, streams.AsyncLocalStream
 
     def __init__(self, address: str, endpoint: Endpoint) -> None:
-        super().__init__(address, endpoint, grpc.aio)
-        self._replied_at = 0.0
+        super().__init__(address, endpoint)
         self._watcher = asyncio.create_task(self._watch())
 
-    async def exchange(self, message: bytes, timeout_s: float) -> bytes:
-        if (now := time.monotonic()) - self._replied_at < self._BRISK_S:
-            # Callers this quick hold nothing up, so let all that are ready make their requests
-            # first. Alternating with gRPC and the kernel, Python runs on cold caches.
-            await asyncio.sleep(0)
-        stream = self._idle.pop() if self._idle else self._open_stream()
-        self._busy[stream], reply = now + timeout_s, None
-        try:
-            try:  # noqa: SIM105
-                await stream.write(message)
-            except asyncio.InvalidStateError:
-                pass  # The stream has ended, and reading says why.
-            reply = await stream.read()
-        except grpc.RpcError as error:
-            raise self._typed(error) from None
-        except asyncio.CancelledError:
-            # A stream that we have cancelled raises this too.
-            if (task := asyncio.current_task()) is None or task.cancelling():
-                raise
-            raise self._cut_off(stream) from None
-        finally:
-            del self._busy[stream]
-            if not isinstance(reply, bytes):
-                stream.cancel()
-        if not isinstance(reply, bytes):
-            raise self._gone()
-        self._idle.append(stream)
-        self._replied_at = time.monotonic()
-        return reply
+    async def _result(self, returned: Any) -> Any:
+        return await returned
 
-    async def call(self, method: str, message: bytes, timeout_s: float) -> bytes:
-        stub = self._channel.unary_unary(f"/motorpool.v1.{method}")
-        try:
-            return await stub(message, timeout=timeout_s, metadata=self._metadata)
-        except grpc.RpcError as error:
-            raise self._typed(error) from None
-
-    async def close(self) -> None:
+    def _stop_watching(self) -> None:
         self._watcher.cancel()
-        self._cancel_all()
-        await self._channel.close()
-
-    def _open_stream(self) -> Any:
-        return self._channel.stream_stream(_STREAM)(metadata=self._metadata)
 
     async def _watch(self) -> None:
         while True:
             await asyncio.sleep(self._cancel_overdue())
 
 
-class _BlockingStream:
-    def __init__(self, stub: Any, metadata: Any) -> None:
-        self.outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self.call = stub(iter(self.outbox.get, None), metadata=metadata)
-
-    def cancel(self) -> None:
-        self.call.cancel()
-        self.outbox.put(None)
-
-
 class _BlockingLink(Link):
+    _grpc, _grpc_stream, _local_stream = (
+        grpc,
+        streams.BlockingGrpcStream,
+        streams.BlockingLocalStream,
+    )
+
     def __init__(self, address: str, endpoint: Endpoint) -> None:
-        super().__init__(address, endpoint, grpc)
-        self._closed = threading.Event()
+        super().__init__(address, endpoint)
+        self._stopped = threading.Event()
         threading.Thread(target=self._watch, name="motorpool-deadlines", daemon=True).start()
 
-    async def exchange(self, message: bytes, timeout_s: float) -> bytes:
-        try:
-            stream = self._idle.pop()
-        except IndexError:
-            stream = _BlockingStream(self._channel.stream_stream(_STREAM), self._metadata)
-        self._busy[stream], reply = time.monotonic() + timeout_s, None
-        try:
-            stream.outbox.put(message)
-            reply = next(stream.call, None)
-        except grpc.RpcError as error:
-            overdue = time.monotonic() >= self._busy[stream]
-            raise self._late() if overdue else self._typed(error) from None
-        finally:
-            del self._busy[stream]
-            if reply is None:
-                stream.cancel()
-        if reply is None:
-            raise self._gone()
-        self._idle.append(stream)
-        return reply
+    async def _result(self, returned: Any) -> Any:
+        return returned
 
-    async def call(self, method: str, message: bytes, timeout_s: float) -> bytes:
-        stub = self._channel.unary_unary(f"/motorpool.v1.{method}")
-        try:
-            return stub(message, timeout=timeout_s, metadata=self._metadata)
-        except grpc.RpcError as error:
-            raise self._typed(error) from None
-
-    async def close(self) -> None:
-        self._closed.set()
-        self._cancel_all()
-        self._channel.close()
+    def _stop_watching(self) -> None:
+        self._stopped.set()
 
     def _watch(self) -> None:
-        while not self._closed.wait(self._cancel_overdue()):
+        while not self._stopped.wait(self._cancel_overdue()):
             pass
+
+
+def open_link(address: str, endpoint: Endpoint, scheduler: Scheduler) -> Link:
+    return (_AsyncLink if isinstance(scheduler, OnLoop) else _BlockingLink)(address, endpoint)

@@ -181,7 +181,9 @@ class RemoteModel(RuntimeModel):
         data = await self._link.call(
             "PolicyService/Resolve", message.SerializeToString(), timeout_s
         )
-        return pb.ResolveResponse.FromString(data)
+        reply = pb.ResolveResponse.FromString(data)
+        self._link.consider(reply.local_socket)
+        return reply
 
     async def _release(self, route_id: str, timeout_s: float) -> None:
         message = pb.ReleaseRequest(route_id=route_id).SerializeToString()

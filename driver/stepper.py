@@ -89,7 +89,8 @@ class Stepper:
         else:
             self.last = await self._model.predict(request.take(self.active))
             prediction = stitch([(self.active, self.last)])
-        self.steps = self.steps + self._without(prediction.faults)
+        everyone = self._all_active and not prediction.faults
+        self.steps = self.steps + (1 if everyone else self._without(prediction.faults))
         return {
             key: frames[:, 0].copy() for key, frames in prediction.actions.items()
         }, prediction.faults

@@ -11,8 +11,8 @@ from ..core.specs import Array, Tensors
 class Forward(abc.ABC):
     batched: bool
     """False if it runs the rows one at a time."""
-    steady: bool
-    """Its time depends on the number of rows alone, so a small pass is safe on the event loop."""
+    max_inline_s: float
+    """A pass that is known to be shorter than this may run on the event loop."""
     reproducible: bool
     findings: Mapping[str, Any]
 

@@ -30,7 +30,7 @@ class Policy(RuntimeModel):
         self.wants_history = plan is not None and plan.wants_history
         self._forward = forward
         self._plan = plan
-        self._runner = Runner(may_inline=forward.steady)
+        self._runner = Runner(max_inline_s=forward.max_inline_s)
         self._max_pass_rows = max(1, MAX_PASS_BYTES // (plan.row_bytes if plan else 1))
         self._episodes = None
         if spec.stateful:

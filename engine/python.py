@@ -23,7 +23,7 @@ class PythonForward(Forward):
     """
 
     batched = True
-    steady = False  # JAX recompiles for each new batch size.
+    max_inline_s = 0.0  # Its time can't be foreseen: JAX recompiles for each new batch size.
     reproducible = True
 
     def __init__(self, model: Callable[[Any], Any], manifest: Manifest) -> None:

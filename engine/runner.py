@@ -8,16 +8,14 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-MAX_INLINE_S = 0.001
-
 
 class Runner:
-    """A hop to a thread costs more than a pass of microseconds, and a pass of milliseconds would
+    """A hop to a thread costs more than a pass of microseconds, and a long pass would
     stall the loop. So it learns, from the times it measures, how many rows may run inline.
     """
 
-    def __init__(self, *, may_inline: bool) -> None:
-        self._may_inline = may_inline
+    def __init__(self, *, max_inline_s: float) -> None:
+        self._max_inline_s = max_inline_s
         self._inline_rows = 0
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="forward")
         self._last: Future[Any] | None = None
@@ -43,9 +41,9 @@ class Runner:
         start = time.perf_counter()
         result = work()
         elapsed_s = time.perf_counter() - start
-        if elapsed_s > MAX_INLINE_S:
+        if elapsed_s > self._max_inline_s:
             self._inline_rows = min(self._inline_rows, num_rows - 1)
-        elif self._may_inline:
+        else:
             self._inline_rows = max(self._inline_rows, num_rows)
         return result
 

@@ -14,17 +14,17 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dmotorpool/protos/policy.proto\x12\x0cmotorpool.v1\"i\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x05\x64type\x18\x02 \x01(\x0e\x32\x16.motorpool.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\r\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12\r\n\x05items\x18\x05 \x03(\x0c\"\xaf\x01\n\nTensorSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x05\x64type\x18\x02 \x01(\x0e\x32\x16.motorpool.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x0b\n\x03low\x18\x04 \x03(\x01\x12\x0c\n\x04high\x18\x05 \x03(\x01\x12\x10\n\x08optional\x18\x06 \x01(\x08\x12\x0f\n\x07history\x18\x07 \x01(\x08\x12\r\n\x05image\x18\x08 \x01(\t\x12\x10\n\x08squashed\x18\t \x01(\x08\"8\n\x0bTensorSpecs\x12)\n\x07tensors\x18\x01 \x03(\x0b\x32\x18.motorpool.v1.TensorSpec\"\xbd\x02\n\tModelSpec\x12/\n\x0cobservations\x18\x01 \x01(\x0b\x32\x19.motorpool.v1.TensorSpecs\x12*\n\x07\x61\x63tions\x18\x02 \x01(\x0b\x32\x19.motorpool.v1.TensorSpecs\x12\x12\n\x05\x63hunk\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07horizon\x18\x04 \x01(\r\x12\x10\n\x08stateful\x18\x05 \x01(\x08\x12\x11\n\trecurrent\x18\x06 \x01(\x08\x12\x1d\n\x15reads_previous_action\x18\x07 \x01(\x08\x12\x12\n\ncontinuous\x18\x08 \x01(\x08\x12\x0e\n\x06seeded\x18\t \x01(\x08\x12\x14\n\x0creproducible\x18\n \x01(\x08\x12\x0f\n\x07version\x18\x0b \x01(\t\x12\x15\n\rfindings_json\x18\x0c \x01(\tB\x08\n\x06_chunk\"\x13\n\x11ListModelsRequest\"9\n\x12ListModelsResponse\x12#\n\x06models\x18\x01 \x03(\x0b\x32\x13.motorpool.v1.Model\"N\n\x05Model\x12\r\n\x05\x61lias\x18\x01 \x01(\t\x12%\n\x04spec\x18\x02 \x01(\x0b\x32\x17.motorpool.v1.ModelSpec\x12\x0f\n\x07version\x18\x03 \x01(\t\"@\n\x10LoadModelRequest\x12\r\n\x05\x61lias\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0f\n\x07replace\x18\x03 \x01(\x08\"7\n\x11LoadModelResponse\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.motorpool.v1.Model\"#\n\x12UnloadModelRequest\x12\r\n\x05\x61lias\x18\x01 \x01(\t\"\x15\n\x13UnloadModelResponse\"\xe9\x01\n\x0eResolveRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12/\n\x0cobservations\x18\x02 \x01(\x0b\x32\x19.motorpool.v1.TensorSpecs\x12*\n\x07\x61\x63tions\x18\x03 \x01(\x0b\x32\x19.motorpool.v1.TensorSpecs\x12\x14\n\x07horizon\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\x10\n\x08prefetch\x18\x05 \x01(\r\x12\x15\n\x08\x65nsemble\x18\x06 \x01(\x01H\x01\x88\x01\x01\x12\x13\n\x0bpin_version\x18\x07 \x01(\x08\x42\n\n\x08_horizonB\x0b\n\t_ensemble\"p\n\x0fResolveResponse\x12\x10\n\x08route_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12%\n\x04spec\x18\x03 \x01(\x0b\x32\x17.motorpool.v1.ModelSpec\x12\x15\n\rwants_history\x18\x04 \x01(\x08\"\xb9\x01\n\x0ePredictRequest\x12\x10\n\x08route_id\x18\x01 \x01(\t\x12\x13\n\x0b\x65pisode_ids\x18\x02 \x01(\x0c\x12\r\n\x05steps\x18\x03 \x01(\x0c\x12*\n\x0cobservations\x18\x04 \x03(\x0b\x32\x14.motorpool.v1.Tensor\x12\r\n\x05seeds\x18\x05 \x01(\x0c\x12\x0e\n\x06played\x18\x06 \x01(\x0c\x12&\n\x07history\x18\x07 \x01(\x0b\x32\x15.motorpool.v1.History\"d\n\x07History\x12\x0e\n\x06\x63ounts\x18\x01 \x01(\x0c\x12\r\n\x05steps\x18\x02 \x01(\x0c\x12*\n\x0cobservations\x18\x03 \x03(\x0b\x32\x14.motorpool.v1.Tensor\x12\x0e\n\x06played\x18\x04 \x01(\x0c\"\xbc\x01\n\x0fPredictResponse\x12%\n\x07\x61\x63tions\x18\x01 \x03(\x0b\x32\x14.motorpool.v1.Tensor\x12&\n\x06\x66\x61ults\x18\x02 \x03(\x0b\x32\x16.motorpool.v1.RowFault\x12\x10\n\x08versions\x18\x03 \x03(\t\x12\"\n\x05usage\x18\x04 \x01(\x0b\x32\x13.motorpool.v1.Usage\x12$\n\x06timing\x18\x05 \x01(\x0b\x32\x14.motorpool.v1.Timing\"l\n\x05Usage\x12\x0c\n\x04rows\x18\x01 \x01(\r\x12\x0e\n\x06\x66rames\x18\x02 \x01(\r\x12\x14\n\x0cinput_tokens\x18\x03 \x01(\r\x12\x15\n\routput_tokens\x18\x04 \x01(\r\x12\x18\n\x10tokens_estimated\x18\x05 \x01(\x08\"Q\n\x06Timing\x12\x0f\n\x07queue_s\x18\x01 \x01(\x01\x12\x0f\n\x07\x61\x64\x61pt_s\x18\x02 \x01(\x01\x12\x11\n\tforward_s\x18\x03 \x01(\x01\x12\x12\n\nbatch_rows\x18\x04 \x01(\r\";\n\x08RowFault\x12\x0b\n\x03row\x18\x01 \x01(\r\x12\"\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x13.motorpool.v1.Error\"Z\n\x14PredictStreamRequest\x12.\n\x08requests\x18\x01 \x03(\x0b\x32\x1c.motorpool.v1.PredictRequest\x12\x12\n\ntimeout_ms\x18\x02 \x01(\r\"E\n\x15PredictStreamResponse\x12,\n\x07results\x18\x01 \x03(\x0b\x32\x1b.motorpool.v1.PredictResult\"t\n\rPredictResult\x12\x33\n\nprediction\x18\x01 \x01(\x0b\x32\x1d.motorpool.v1.PredictResponseH\x00\x12$\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x13.motorpool.v1.ErrorH\x00\x42\x08\n\x06result\"5\n\x0cResetRequest\x12\x10\n\x08route_id\x18\x01 \x01(\t\x12\x13\n\x0b\x65pisode_ids\x18\x02 \x01(\x0c\"\x0f\n\rResetResponse\"\"\n\x0eReleaseRequest\x12\x10\n\x08route_id\x18\x01 \x01(\t\"\x11\n\x0fReleaseResponse\"W\n\x05\x45rror\x12%\n\x04kind\x18\x01 \x01(\x0e\x32\x17.motorpool.v1.ErrorKind\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x16\n\x0eretry_after_ms\x18\x03 \x01(\r*\xbd\x02\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT32\x10\x01\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT64\x10\x02\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT16\x10\x03\x12\x12\n\x0e\x44\x41TA_TYPE_INT8\x10\x04\x12\x13\n\x0f\x44\x41TA_TYPE_INT16\x10\x05\x12\x13\n\x0f\x44\x41TA_TYPE_INT32\x10\x06\x12\x13\n\x0f\x44\x41TA_TYPE_INT64\x10\x07\x12\x13\n\x0f\x44\x41TA_TYPE_UINT8\x10\x08\x12\x14\n\x10\x44\x41TA_TYPE_UINT16\x10\t\x12\x14\n\x10\x44\x41TA_TYPE_UINT32\x10\n\x12\x14\n\x10\x44\x41TA_TYPE_UINT64\x10\x0b\x12\x12\n\x0e\x44\x41TA_TYPE_BOOL\x10\x0c\x12\x13\n\x0f\x44\x41TA_TYPE_BYTES\x10\r*\xea\x02\n\tErrorKind\x12\x1a\n\x16\x45RROR_KIND_UNSPECIFIED\x10\x00\x12\x1c\n\x18\x45RROR_KIND_INVALID_INPUT\x10\x01\x12\x1a\n\x16\x45RROR_KIND_UNSUPPORTED\x10\x02\x12\x1c\n\x18\x45RROR_KIND_UNKNOWN_MODEL\x10\x03\x12\x1b\n\x17\x45RROR_KIND_EPISODE_LOST\x10\x04\x12\x19\n\x15\x45RROR_KIND_ROUTE_LOST\x10\x05\x12\x18\n\x14\x45RROR_KIND_TOO_LARGE\x10\x06\x12\x19\n\x15\x45RROR_KIND_OVERLOADED\x10\x07\x12 \n\x1c\x45RROR_KIND_DEADLINE_EXCEEDED\x10\x08\x12\x1b\n\x17\x45RROR_KIND_BROKEN_REPLY\x10\t\x12\x1d\n\x19\x45RROR_KIND_BACKEND_FAILED\x10\n\x12\x1e\n\x1a\x45RROR_KIND_UNAUTHENTICATED\x10\x0b\x32\xd8\x03\n\rPolicyService\x12O\n\nListModels\x12\x1f.motorpool.v1.ListModelsRequest\x1a .motorpool.v1.ListModelsResponse\x12\x46\n\x07Resolve\x12\x1c.motorpool.v1.ResolveRequest\x1a\x1d.motorpool.v1.ResolveResponse\x12\x46\n\x07Predict\x12\x1c.motorpool.v1.PredictRequest\x1a\x1d.motorpool.v1.PredictResponse\x12\\\n\rPredictStream\x12\".motorpool.v1.PredictStreamRequest\x1a#.motorpool.v1.PredictStreamResponse(\x01\x30\x01\x12@\n\x05Reset\x12\x1a.motorpool.v1.ResetRequest\x1a\x1b.motorpool.v1.ResetResponse\x12\x46\n\x07Release\x12\x1c.motorpool.v1.ReleaseRequest\x1a\x1d.motorpool.v1.ReleaseResponse2\xb0\x01\n\x0c\x41\x64minService\x12L\n\tLoadModel\x12\x1e.motorpool.v1.LoadModelRequest\x1a\x1f.motorpool.v1.LoadModelResponse\x12R\n\x0bUnloadModel\x12 .motorpool.v1.UnloadModelRequest\x1a!.motorpool.v1.UnloadModelResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dmotorpool/protos/policy.proto\x12\x0cmotorpool.v1\"i\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x05\x64type\x18\x02 \x01(\x0e\x32\x16.motorpool.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\r\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12\r\n\x05items\x18\x05 \x03(\x0c\"\xaf\x01\n\nTensorSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x05\x64type\x18\x02 \x01(\x0e\x32\x16.motorpool.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x0b\n\x03low\x18\x04 \x03(\x01\x12\x0c\n\x04high\x18\x05 \x03(\x01\x12\x10\n\x08optional\x18\x06 \x01(\x08\x12\x0f\n\x07history\x18\x07 \x01(\x08\x12\r\n\x05image\x18\x08 \x01(\t\x12\x10\n\x08squashed\x18\t \x01(\x08\"8\n\x0bTensorSpecs\x12)\n\x07tensors\x18\x01 \x03(\x0b\x32\x18.motorpool.v1.TensorSpec\"\xbd\x02\n\tModelSpec\x12/\n\x0cobservations\x18\x01 \x01(\x0b\x32\x19.motorpool.v1.TensorSpecs\x12*\n\x07\x61\x63tions\x18\x02 \x01(\x0b\x32\x19.motorpool.v1.TensorSpecs\x12\x12\n\x05\x63hunk\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07horizon\x18\x04 \x01(\r\x12\x10\n\x08stateful\x18\x05 \x01(\x08\x12\x11\n\trecurrent\x18\x06 \x01(\x08\x12\x1d\n\x15reads_previous_action\x18\x07 \x01(\x08\x12\x12\n\ncontinuous\x18\x08 \x01(\x08\x12\x0e\n\x06seeded\x18\t \x01(\x08\x12\x14\n\x0creproducible\x18\n \x01(\x08\x12\x0f\n\x07version\x18\x0b \x01(\t\x12\x15\n\rfindings_json\x18\x0c \x01(\tB\x08\n\x06_chunk\"\x13\n\x11ListModelsRequest\"9\n\x12ListModelsResponse\x12#\n\x06models\x18\x01 \x03(\x0b\x32\x13.motorpool.v1.Model\"N\n\x05Model\x12\r\n\x05\x61lias\x18\x01 \x01(\t\x12%\n\x04spec\x18\x02 \x01(\x0b\x32\x17.motorpool.v1.ModelSpec\x12\x0f\n\x07version\x18\x03 \x01(\t\"@\n\x10LoadModelRequest\x12\r\n\x05\x61lias\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0f\n\x07replace\x18\x03 \x01(\x08\"7\n\x11LoadModelResponse\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.motorpool.v1.Model\"#\n\x12UnloadModelRequest\x12\r\n\x05\x61lias\x18\x01 \x01(\t\"\x15\n\x13UnloadModelResponse\"\xe9\x01\n\x0eResolveRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12/\n\x0cobservations\x18\x02 \x01(\x0b\x32\x19.motorpool.v1.TensorSpecs\x12*\n\x07\x61\x63tions\x18\x03 \x01(\x0b\x32\x19.motorpool.v1.TensorSpecs\x12\x14\n\x07horizon\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\x10\n\x08prefetch\x18\x05 \x01(\r\x12\x15\n\x08\x65nsemble\x18\x06 \x01(\x01H\x01\x88\x01\x01\x12\x13\n\x0bpin_version\x18\x07 \x01(\x08\x42\n\n\x08_horizonB\x0b\n\t_ensemble\"\xa1\x01\n\x0fResolveResponse\x12\x10\n\x08route_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12%\n\x04spec\x18\x03 \x01(\x0b\x32\x17.motorpool.v1.ModelSpec\x12\x15\n\rwants_history\x18\x04 \x01(\x08\x12/\n\x0clocal_socket\x18\x05 \x01(\x0b\x32\x19.motorpool.v1.LocalSocket\"Q\n\x0bLocalSocket\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\x0c\x12\x19\n\x11max_message_bytes\x18\x03 \x01(\r\x12\x0c\n\x04port\x18\x04 \x01(\r\"\xb9\x01\n\x0ePredictRequest\x12\x10\n\x08route_id\x18\x01 \x01(\t\x12\x13\n\x0b\x65pisode_ids\x18\x02 \x01(\x0c\x12\r\n\x05steps\x18\x03 \x01(\x0c\x12*\n\x0cobservations\x18\x04 \x03(\x0b\x32\x14.motorpool.v1.Tensor\x12\r\n\x05seeds\x18\x05 \x01(\x0c\x12\x0e\n\x06played\x18\x06 \x01(\x0c\x12&\n\x07history\x18\x07 \x01(\x0b\x32\x15.motorpool.v1.History\"d\n\x07History\x12\x0e\n\x06\x63ounts\x18\x01 \x01(\x0c\x12\r\n\x05steps\x18\x02 \x01(\x0c\x12*\n\x0cobservations\x18\x03 \x03(\x0b\x32\x14.motorpool.v1.Tensor\x12\x0e\n\x06played\x18\x04 \x01(\x0c\"\xbc\x01\n\x0fPredictResponse\x12%\n\x07\x61\x63tions\x18\x01 \x03(\x0b\x32\x14.motorpool.v1.Tensor\x12&\n\x06\x66\x61ults\x18\x02 \x03(\x0b\x32\x16.motorpool.v1.RowFault\x12\x10\n\x08versions\x18\x03 \x03(\t\x12\"\n\x05usage\x18\x04 \x01(\x0b\x32\x13.motorpool.v1.Usage\x12$\n\x06timing\x18\x05 \x01(\x0b\x32\x14.motorpool.v1.Timing\"l\n\x05Usage\x12\x0c\n\x04rows\x18\x01 \x01(\r\x12\x0e\n\x06\x66rames\x18\x02 \x01(\r\x12\x14\n\x0cinput_tokens\x18\x03 \x01(\r\x12\x15\n\routput_tokens\x18\x04 \x01(\r\x12\x18\n\x10tokens_estimated\x18\x05 \x01(\x08\"Q\n\x06Timing\x12\x0f\n\x07queue_s\x18\x01 \x01(\x01\x12\x0f\n\x07\x61\x64\x61pt_s\x18\x02 \x01(\x01\x12\x11\n\tforward_s\x18\x03 \x01(\x01\x12\x12\n\nbatch_rows\x18\x04 \x01(\r\";\n\x08RowFault\x12\x0b\n\x03row\x18\x01 \x01(\r\x12\"\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x13.motorpool.v1.Error\"Z\n\x14PredictStreamRequest\x12.\n\x08requests\x18\x01 \x03(\x0b\x32\x1c.motorpool.v1.PredictRequest\x12\x12\n\ntimeout_ms\x18\x02 \x01(\r\"E\n\x15PredictStreamResponse\x12,\n\x07results\x18\x01 \x03(\x0b\x32\x1b.motorpool.v1.PredictResult\"t\n\rPredictResult\x12\x33\n\nprediction\x18\x01 \x01(\x0b\x32\x1d.motorpool.v1.PredictResponseH\x00\x12$\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x13.motorpool.v1.ErrorH\x00\x42\x08\n\x06result\"5\n\x0cResetRequest\x12\x10\n\x08route_id\x18\x01 \x01(\t\x12\x13\n\x0b\x65pisode_ids\x18\x02 \x01(\x0c\"\x0f\n\rResetResponse\"\"\n\x0eReleaseRequest\x12\x10\n\x08route_id\x18\x01 \x01(\t\"\x11\n\x0fReleaseResponse\"W\n\x05\x45rror\x12%\n\x04kind\x18\x01 \x01(\x0e\x32\x17.motorpool.v1.ErrorKind\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x16\n\x0eretry_after_ms\x18\x03 \x01(\r*\xbd\x02\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT32\x10\x01\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT64\x10\x02\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT16\x10\x03\x12\x12\n\x0e\x44\x41TA_TYPE_INT8\x10\x04\x12\x13\n\x0f\x44\x41TA_TYPE_INT16\x10\x05\x12\x13\n\x0f\x44\x41TA_TYPE_INT32\x10\x06\x12\x13\n\x0f\x44\x41TA_TYPE_INT64\x10\x07\x12\x13\n\x0f\x44\x41TA_TYPE_UINT8\x10\x08\x12\x14\n\x10\x44\x41TA_TYPE_UINT16\x10\t\x12\x14\n\x10\x44\x41TA_TYPE_UINT32\x10\n\x12\x14\n\x10\x44\x41TA_TYPE_UINT64\x10\x0b\x12\x12\n\x0e\x44\x41TA_TYPE_BOOL\x10\x0c\x12\x13\n\x0f\x44\x41TA_TYPE_BYTES\x10\r*\xea\x02\n\tErrorKind\x12\x1a\n\x16\x45RROR_KIND_UNSPECIFIED\x10\x00\x12\x1c\n\x18\x45RROR_KIND_INVALID_INPUT\x10\x01\x12\x1a\n\x16\x45RROR_KIND_UNSUPPORTED\x10\x02\x12\x1c\n\x18\x45RROR_KIND_UNKNOWN_MODEL\x10\x03\x12\x1b\n\x17\x45RROR_KIND_EPISODE_LOST\x10\x04\x12\x19\n\x15\x45RROR_KIND_ROUTE_LOST\x10\x05\x12\x18\n\x14\x45RROR_KIND_TOO_LARGE\x10\x06\x12\x19\n\x15\x45RROR_KIND_OVERLOADED\x10\x07\x12 \n\x1c\x45RROR_KIND_DEADLINE_EXCEEDED\x10\x08\x12\x1b\n\x17\x45RROR_KIND_BROKEN_REPLY\x10\t\x12\x1d\n\x19\x45RROR_KIND_BACKEND_FAILED\x10\n\x12\x1e\n\x1a\x45RROR_KIND_UNAUTHENTICATED\x10\x0b\x32\xd8\x03\n\rPolicyService\x12O\n\nListModels\x12\x1f.motorpool.v1.ListModelsRequest\x1a .motorpool.v1.ListModelsResponse\x12\x46\n\x07Resolve\x12\x1c.motorpool.v1.ResolveRequest\x1a\x1d.motorpool.v1.ResolveResponse\x12\x46\n\x07Predict\x12\x1c.motorpool.v1.PredictRequest\x1a\x1d.motorpool.v1.PredictResponse\x12\\\n\rPredictStream\x12\".motorpool.v1.PredictStreamRequest\x1a#.motorpool.v1.PredictStreamResponse(\x01\x30\x01\x12@\n\x05Reset\x12\x1a.motorpool.v1.ResetRequest\x1a\x1b.motorpool.v1.ResetResponse\x12\x46\n\x07Release\x12\x1c.motorpool.v1.ReleaseRequest\x1a\x1d.motorpool.v1.ReleaseResponse2\xb0\x01\n\x0c\x41\x64minService\x12L\n\tLoadModel\x12\x1e.motorpool.v1.LoadModelRequest\x1a\x1f.motorpool.v1.LoadModelResponse\x12R\n\x0bUnloadModel\x12 .motorpool.v1.UnloadModelRequest\x1a!.motorpool.v1.UnloadModelResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'motorpool.protos.policy_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_DATATYPE']._serialized_start=2636
-  _globals['_DATATYPE']._serialized_end=2953
-  _globals['_ERRORKIND']._serialized_start=2956
-  _globals['_ERRORKIND']._serialized_end=3318
+  _globals['_DATATYPE']._serialized_start=2769
+  _globals['_DATATYPE']._serialized_end=3086
+  _globals['_ERRORKIND']._serialized_start=3089
+  _globals['_ERRORKIND']._serialized_end=3451
   _globals['_TENSOR']._serialized_start=47
   _globals['_TENSOR']._serialized_end=152
   _globals['_TENSORSPEC']._serialized_start=155
@@ -49,38 +49,40 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_UNLOADMODELRESPONSE']._serialized_end=1051
   _globals['_RESOLVEREQUEST']._serialized_start=1054
   _globals['_RESOLVEREQUEST']._serialized_end=1287
-  _globals['_RESOLVERESPONSE']._serialized_start=1289
-  _globals['_RESOLVERESPONSE']._serialized_end=1401
-  _globals['_PREDICTREQUEST']._serialized_start=1404
-  _globals['_PREDICTREQUEST']._serialized_end=1589
-  _globals['_HISTORY']._serialized_start=1591
-  _globals['_HISTORY']._serialized_end=1691
-  _globals['_PREDICTRESPONSE']._serialized_start=1694
-  _globals['_PREDICTRESPONSE']._serialized_end=1882
-  _globals['_USAGE']._serialized_start=1884
-  _globals['_USAGE']._serialized_end=1992
-  _globals['_TIMING']._serialized_start=1994
-  _globals['_TIMING']._serialized_end=2075
-  _globals['_ROWFAULT']._serialized_start=2077
-  _globals['_ROWFAULT']._serialized_end=2136
-  _globals['_PREDICTSTREAMREQUEST']._serialized_start=2138
-  _globals['_PREDICTSTREAMREQUEST']._serialized_end=2228
-  _globals['_PREDICTSTREAMRESPONSE']._serialized_start=2230
-  _globals['_PREDICTSTREAMRESPONSE']._serialized_end=2299
-  _globals['_PREDICTRESULT']._serialized_start=2301
-  _globals['_PREDICTRESULT']._serialized_end=2417
-  _globals['_RESETREQUEST']._serialized_start=2419
-  _globals['_RESETREQUEST']._serialized_end=2472
-  _globals['_RESETRESPONSE']._serialized_start=2474
-  _globals['_RESETRESPONSE']._serialized_end=2489
-  _globals['_RELEASEREQUEST']._serialized_start=2491
-  _globals['_RELEASEREQUEST']._serialized_end=2525
-  _globals['_RELEASERESPONSE']._serialized_start=2527
-  _globals['_RELEASERESPONSE']._serialized_end=2544
-  _globals['_ERROR']._serialized_start=2546
-  _globals['_ERROR']._serialized_end=2633
-  _globals['_POLICYSERVICE']._serialized_start=3321
-  _globals['_POLICYSERVICE']._serialized_end=3793
-  _globals['_ADMINSERVICE']._serialized_start=3796
-  _globals['_ADMINSERVICE']._serialized_end=3972
+  _globals['_RESOLVERESPONSE']._serialized_start=1290
+  _globals['_RESOLVERESPONSE']._serialized_end=1451
+  _globals['_LOCALSOCKET']._serialized_start=1453
+  _globals['_LOCALSOCKET']._serialized_end=1534
+  _globals['_PREDICTREQUEST']._serialized_start=1537
+  _globals['_PREDICTREQUEST']._serialized_end=1722
+  _globals['_HISTORY']._serialized_start=1724
+  _globals['_HISTORY']._serialized_end=1824
+  _globals['_PREDICTRESPONSE']._serialized_start=1827
+  _globals['_PREDICTRESPONSE']._serialized_end=2015
+  _globals['_USAGE']._serialized_start=2017
+  _globals['_USAGE']._serialized_end=2125
+  _globals['_TIMING']._serialized_start=2127
+  _globals['_TIMING']._serialized_end=2208
+  _globals['_ROWFAULT']._serialized_start=2210
+  _globals['_ROWFAULT']._serialized_end=2269
+  _globals['_PREDICTSTREAMREQUEST']._serialized_start=2271
+  _globals['_PREDICTSTREAMREQUEST']._serialized_end=2361
+  _globals['_PREDICTSTREAMRESPONSE']._serialized_start=2363
+  _globals['_PREDICTSTREAMRESPONSE']._serialized_end=2432
+  _globals['_PREDICTRESULT']._serialized_start=2434
+  _globals['_PREDICTRESULT']._serialized_end=2550
+  _globals['_RESETREQUEST']._serialized_start=2552
+  _globals['_RESETREQUEST']._serialized_end=2605
+  _globals['_RESETRESPONSE']._serialized_start=2607
+  _globals['_RESETRESPONSE']._serialized_end=2622
+  _globals['_RELEASEREQUEST']._serialized_start=2624
+  _globals['_RELEASEREQUEST']._serialized_end=2658
+  _globals['_RELEASERESPONSE']._serialized_start=2660
+  _globals['_RELEASERESPONSE']._serialized_end=2677
+  _globals['_ERROR']._serialized_start=2679
+  _globals['_ERROR']._serialized_end=2766
+  _globals['_POLICYSERVICE']._serialized_start=3454
+  _globals['_POLICYSERVICE']._serialized_end=3926
+  _globals['_ADMINSERVICE']._serialized_start=3929
+  _globals['_ADMINSERVICE']._serialized_end=4105
 # @@protoc_insertion_point(module_scope)

@@ -199,16 +199,30 @@ class ResolveRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ..., observations: _Optional[_Union[TensorSpecs, _Mapping]] = ..., actions: _Optional[_Union[TensorSpecs, _Mapping]] = ..., horizon: _Optional[int] = ..., prefetch: _Optional[int] = ..., ensemble: _Optional[float] = ..., pin_version: bool = ...) -> None: ...
 
 class ResolveResponse(_message.Message):
-    __slots__ = ("route_id", "model", "spec", "wants_history")
+    __slots__ = ("route_id", "model", "spec", "wants_history", "local_socket")
     ROUTE_ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
     WANTS_HISTORY_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_SOCKET_FIELD_NUMBER: _ClassVar[int]
     route_id: str
     model: str
     spec: ModelSpec
     wants_history: bool
-    def __init__(self, route_id: _Optional[str] = ..., model: _Optional[str] = ..., spec: _Optional[_Union[ModelSpec, _Mapping]] = ..., wants_history: bool = ...) -> None: ...
+    local_socket: LocalSocket
+    def __init__(self, route_id: _Optional[str] = ..., model: _Optional[str] = ..., spec: _Optional[_Union[ModelSpec, _Mapping]] = ..., wants_history: bool = ..., local_socket: _Optional[_Union[LocalSocket, _Mapping]] = ...) -> None: ...
+
+class LocalSocket(_message.Message):
+    __slots__ = ("name", "key", "max_message_bytes", "port")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    key: bytes
+    max_message_bytes: int
+    port: int
+    def __init__(self, name: _Optional[str] = ..., key: _Optional[bytes] = ..., max_message_bytes: _Optional[int] = ..., port: _Optional[int] = ...) -> None: ...
 
 class PredictRequest(_message.Message):
     __slots__ = ("route_id", "episode_ids", "steps", "observations", "seeds", "played", "history")

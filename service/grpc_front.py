@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn, TypeVar
 
 import grpc
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import Message
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
@@ -14,16 +14,17 @@ from ..core.errors import (
     ErrorKind,
     InvalidInputError,
     MotorpoolError,
-    TooLargeError,
     UnauthenticatedError,
     kind_of,
 )
 from ..core.ids import EPISODE_ID
-from ..core.model import Result, as_error, unwrap
+from ..core.model import as_error, unwrap
 from ..core.specs import Playback, Spaces
 from ..protos import policy_pb2 as pb
 from .admin import Admin
 from .dispatch import Dispatch
+from .local_front import LocalFront
+from .predicts import answer, answer_stream_message
 from .registry import Entry
 from .security import Address, Security
 
@@ -40,7 +41,6 @@ STATUS = {
     ErrorKind.BROKEN_REPLY: grpc.StatusCode.INTERNAL,
     ErrorKind.BACKEND_FAILED: grpc.StatusCode.INTERNAL,
 }
-MAX_GROUP_REQUESTS = 4096
 
 _POLICY, _ADMIN = "motorpool.v1.PolicyService", "motorpool.v1.AdminService"
 _Context = grpc.aio.ServicerContext[Any, Any]
@@ -48,7 +48,10 @@ _M = TypeVar("_M", bound=Message)
 
 
 class GrpcFront:
-    def __init__(self, dispatch: Dispatch, admin: Admin, security: Security) -> None:
+    def __init__(
+        self, dispatch: Dispatch, admin: Admin, security: Security, local: LocalFront | None
+    ) -> None:
+        self._local, self._port = local, 0
         self._dispatch, self._admin, self._security = dispatch, admin, security
         self._health: Any = health.aio.HealthServicer()  # pyright: ignore[reportAttributeAccessIssue]
         self._server = grpc.aio.server(
@@ -98,6 +101,7 @@ class GrpcFront:
             raise InvalidInputError(
                 f"can't listen on {address}: is another server using it?"
             ) from None
+        self._port = port
         await self._health.set(_POLICY, health_pb2.HealthCheckResponse.SERVING)
         await self._server.start()
         return Address(address.host, port)
@@ -111,41 +115,18 @@ class GrpcFront:
     async def _predict_stream(self, _: object, context: _Context) -> None:
         while (data := await context.read()) is not grpc.aio.EOF:  # pyright: ignore[reportAttributeAccessIssue]
             try:
-                message = _parse(pb.PredictStreamRequest, data)
-                if len(requests := message.requests) > MAX_GROUP_REQUESTS:
-                    raise TooLargeError(f"a message may group {MAX_GROUP_REQUESTS:,} requests")
+                reply = await answer_stream_message(self._dispatch, data)
             except MotorpoolError as error:
-                await _abort(context, self._dispatch.refused(error))
-            timeout_s = message.timeout_ms / 1000 or None
-            reply = pb.PredictStreamResponse()
-            if len(requests) == 1:
-                codec.encode_result(await self._answer(requests[0], timeout_s), reply.results.add())
-            else:
-                for result in await asyncio.gather(*(self._answer(r, timeout_s) for r in requests)):
-                    codec.encode_result(result, reply.results.add())
-            data = reply.SerializeToString()
+                await _abort(context, error)
             # A batch's replies are all encoded before any is written. Alternating with gRPC and
             # the kernel, the same Python runs on cold caches, at half the speed.
             await asyncio.sleep(0)
-            await context.write(data)
+            await context.write(reply)
 
     async def _predict(self, message: pb.PredictRequest, context: _Context) -> Message:
-        reply = pb.PredictResponse()
-        codec.encode_prediction(
-            unwrap(await self._answer(message, context.time_remaining())), reply
-        )
+        result = await answer(self._dispatch, message, context.time_remaining())
+        codec.encode_prediction(unwrap(result), reply := pb.PredictResponse())
         return reply
-
-    async def _answer(self, message: pb.PredictRequest, timeout_s: float | None) -> Result:
-        try:
-            request = codec.decode_request(message)
-        except MotorpoolError as error:
-            return self._dispatch.refused(error)
-        try:
-            return await self._dispatch.predict(message.route_id, request, timeout_s)
-        except MotorpoolError as error:
-            # Its traceback would keep the request alive until the collector next runs.
-            return error.with_traceback(None)
 
     async def _list_models(self, message: pb.ListModelsRequest, context: _Context) -> Message:
         return pb.ListModelsResponse(models=map(_model, self._dispatch.registry.entries()))
@@ -167,6 +148,13 @@ class GrpcFront:
             model=route.alias,
             spec=codec.encode_model_spec(route.spec),
             wants_history=route.wants_history,
+            local_socket=self._local
+            and pb.LocalSocket(
+                name=self._local.name,
+                key=self._local.key,
+                max_message_bytes=self._dispatch.limits.max_message_bytes,
+                port=self._port,
+            ),
         )
 
     async def _reset(self, message: pb.ResetRequest, context: _Context) -> Message:
@@ -212,21 +200,14 @@ class _Gate(grpc.aio.ServerInterceptor):
 
 
 def _unary(kind: type[_M], handle: Callable[[_M, _Context], Awaitable[Message]]) -> Any:
+    # Parsed here rather than by gRPC, which would give garbage an untyped error.
     async def call(data: bytes, context: _Context) -> bytes:
         try:
-            return (await handle(_parse(kind, data), context)).SerializeToString()
+            return (await handle(codec.parse(kind, data), context)).SerializeToString()
         except Exception as error:
             await _abort(context, as_error(error))
 
     return grpc.unary_unary_rpc_method_handler(call)
-
-
-def _parse(kind: type[_M], data: bytes) -> _M:
-    """Here rather than in gRPC, which would give garbage an untyped error."""
-    try:
-        return kind.FromString(data)
-    except DecodeError:
-        raise InvalidInputError(f"the message isn't a {kind.__name__}") from None
 
 
 async def _abort(context: _Context, error: MotorpoolError) -> NoReturn:

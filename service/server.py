@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import gc
+import resource
 import signal
+import sys
 from collections.abc import AsyncGenerator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +19,7 @@ from .admin import Admin, log_loaded
 from .dispatch import Dispatch
 from .grpc_front import GrpcFront
 from .limits import Limits
+from .local_front import LocalFront
 from .security import Address, Security
 
 log = structlog.get_logger()
@@ -60,7 +63,12 @@ async def running(models: Mapping[str, RuntimeModel], settings: Settings) -> Asy
         log_loaded(dispatch.registry.register(alias, models[alias]))
     async with contextlib.AsyncExitStack() as stack:
         admin = Admin(dispatch, settings.models_dir, settings.device)
-        grpc = GrpcFront(dispatch, admin, settings.security)
+        local = None
+        if sys.platform == "linux" and settings.security.tls is None:
+            local = LocalFront(dispatch)
+            stack.push_async_callback(local.stop)
+            await local.start()
+        grpc = GrpcFront(dispatch, admin, settings.security, local)
         stack.push_async_callback(grpc.stop)
         addresses = {"grpc": str(await grpc.start(settings.listen))}
         if settings.http is not None:
@@ -78,6 +86,9 @@ async def serve(models: dict[str, RuntimeModel], settings: Settings) -> None:
 
     It empties `models`, so that one which is replaced or unloaded later can be freed.
     """
+    with contextlib.suppress(ValueError, OSError):  # The usual 1,024 would cap the clients.
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)

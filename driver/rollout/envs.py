@@ -5,16 +5,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...core.specs import Array, Tensors
+from ...core.specs import Tensors
 
 
 @dataclass(slots=True)
 class Stepped:
     """One entry for each lane that was stepped, in order."""
 
-    rewards: Sequence[float] | Array
-    terminated: Sequence[bool] | Array
-    truncated: Sequence[bool] | Array
+    rewards: Sequence[float]
+    terminated: Sequence[bool]
+    truncated: Sequence[bool]
     infos: Sequence[Mapping[str, Any]]
     crashes: dict[int, Exception] = field(default_factory=dict[int, Exception])
     """By lane. That lane's other entries mean nothing."""
@@ -30,6 +30,10 @@ class Envs(abc.ABC):
     """The lanes can only be reset together, and crash together."""
     seeded: bool
     """Each episode's start follows from its own seed."""
+
+    def halves(self) -> Sequence["Envs"]:
+        """The same envs as two groups, where they can be stepped apart. Call it before any reset."""
+        return [self]
 
     @abc.abstractmethod
     def reset(self, lanes: list[int], seeds: list[int]) -> dict[int, Exception]:

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import itertools
+import math
 import re
 import time
 from collections.abc import Iterator, Sequence
@@ -54,8 +55,8 @@ class Group:
 
         self._playing: dict[int, EpisodeInfo] = {}
         self._lanes: list[int] = []  # Those in `_playing`, in order.
-        self._returns = np.zeros(envs.size)
-        self._steps = np.zeros(envs.size, np.int64)
+        self._returns = [0.0] * envs.size
+        self._steps = [0] * envs.size
         self._missed = np.zeros(envs.size, np.int64)
         self._started_at = np.zeros(envs.size)
         self._success: list[bool | None] = [None] * envs.size
@@ -93,12 +94,11 @@ class Group:
         crashes = self._envs.reset(lanes, seeds)
         self._journal.add_env_time(time.perf_counter() - start)
         self._stepper.start(self._mask(lanes), np.array(seeds, np.uint64))
-        self._returns[lanes] = self._steps[lanes] = self._missed[lanes] = 0
-        self._started_at[lanes] = time.perf_counter()
+        self._missed[lanes], self._started_at[lanes] = 0, time.perf_counter()
         for lane, index, seed in zip(lanes, indices, seeds, strict=True):
             render = functools.partial(self._envs.render, lane)
             self._playing[lane] = EpisodeInfo(index, seed, self._task, self._envs.metadata, render)
-            self._success[lane] = None
+            self._returns[lane], self._steps[lane], self._success[lane] = 0.0, 0, None
             for hooks in self._job.hooks if lane not in crashes else ():
                 hooks.on_reset(self._playing[lane], self._envs.observation(lane))
         self._lanes = sorted(self._playing)
@@ -110,7 +110,8 @@ class Group:
     async def _pace(self, period_s: float) -> None:
         now = time.perf_counter()
         if self._next_tick is None or now > self._next_tick:
-            self._missed += self._steps > 0  # An episode's clock starts with its first action.
+            # An episode's clock starts with its first action.
+            self._missed += np.array(self._steps) > 0
             self._next_tick = now
         await asyncio.sleep(self._next_tick - now)
         self._next_tick += period_s
@@ -122,13 +123,12 @@ class Group:
         self._journal.add_env_time(now - start)
         self._journal.report.effort.steps += len(lanes)
 
-        rows = slice(None) if len(lanes) == self._envs.size else lanes
-        returns = self._returns[rows] + np.array(stepped.rewards, np.float64).reshape(len(lanes))
-        if stepped.crashes or not np.isfinite(returns).all():
-            self._envs_failed(lanes, stepped, returns)
-        self._returns[rows] = returns
-        self._steps[rows] += 1
-        for lane, info in zip(lanes, stepped.infos, strict=True):
+        if stepped.crashes or not math.isfinite(sum(stepped.rewards)):
+            self._envs_failed(lanes, stepped)
+        returns, steps = self._returns, self._steps
+        for lane, reward, info in zip(lanes, stepped.rewards, stepped.infos, strict=True):
+            returns[lane] += reward
+            steps[lane] += 1
             if "success" in info or "is_success" in info:
                 self._success[lane] = success_of(info, self._success[lane])
 
@@ -142,9 +142,9 @@ class Group:
         """The lanes that have reached one of the run's own caps."""
         caps: dict[int, _Cap] = {}
         if (limit := self._settings.max_episode_s) is not None:
-            caps |= dict.fromkeys(np.flatnonzero(now - self._started_at >= limit).tolist(), "time")
-        if (limit := self._settings.max_steps) is not None:
-            caps |= dict.fromkeys(np.flatnonzero(self._steps >= limit).tolist(), "steps")
+            caps |= {lane: "time" for lane in self._lanes if now - self._started_at[lane] >= limit}
+        if (limit := self._settings.max_steps) is not None and max(self._steps) >= limit:
+            caps |= {lane: "steps" for lane in self._lanes if self._steps[lane] >= limit}
         return caps
 
     def _call_step_hooks(
@@ -156,7 +156,7 @@ class Group:
                 step = Step(
                     assemble(self._envs.action_space, {key: v[lane] for key, v in actions.items()}),
                     self._envs.observation(lane),
-                    np.asarray(stepped.rewards[row], np.float64).item(),
+                    stepped.rewards[row],
                     terminated,
                     bool(stepped.truncated[row]) or (lane in caps and not terminated),
                     stepped.infos[row],
@@ -176,14 +176,14 @@ class Group:
                 ended.append(lane)
         self._free(ended)
 
-    def _envs_failed(self, lanes: list[int], stepped: Stepped, returns: Array) -> None:
+    def _envs_failed(self, lanes: list[int], stepped: Stepped) -> None:
         blame = "shared" if self._envs.in_waves and len(lanes) > 1 else "episode"
-        for lane, total in zip(lanes, returns, strict=True):
+        for lane, reward in zip(lanes, stepped.rewards, strict=True):
             if (error := stepped.crashes.get(lane)) is not None:
                 self._set_back(
                     lane, blame, f"the env raised {explain(error)}", type(error).__name__
                 )
-            elif not np.isfinite(total):
+            elif not math.isfinite(reward):
                 self._set_back(lane, "episode", "the env's reward isn't finite", "reward")
 
     def _policy_failed(self, fault: RowFault) -> None:
@@ -213,8 +213,8 @@ class Group:
             episode.seed,
             format_episode_id(self._stepper.episodes[lane]),
             self._task,
-            int(self._steps[lane]),
-            float(self._returns[lane]),
+            self._steps[lane],
+            self._returns[lane],
             self._success[lane],
             terminated,
             truncated,

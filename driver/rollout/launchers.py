@@ -3,6 +3,7 @@
 import abc
 import asyncio
 import contextlib
+import gc
 import multiprocessing
 import os
 import pickle
@@ -121,6 +122,7 @@ async def _obey(pipe: Any) -> None:
     try:
         worker = Worker(pickle.loads(pipe.recv_bytes()))
         pipe.send(await worker.prepare())
+        gc.freeze()  # The envs live on, so no collection need look at them.
         while not pipe.poll():  # noqa: ASYNC110
             await asyncio.sleep(0.001)
         pipe.recv_bytes()

@@ -1,4 +1,4 @@
-"""Makes a task's envs, and divides them into groups."""
+"""Makes a task's envs."""
 
 import functools
 import inspect
@@ -17,24 +17,21 @@ from .vector import VectorEnvs
 
 log = logging.getLogger(__name__)
 
-GROUPS = 2
-"""While one group's actions are computed, the other's envs step. More only shrink messages."""
-
 _MAKING_S = 2.0
 
 
-def make_groups(task: Task, lanes: int, *, flexible: bool, render: bool = False) -> list[Envs]:
+def make_envs(task: Task, lanes: int, *, flexible: bool, render: bool = False) -> Envs:
     """If `flexible`, there are fewer lanes where envs are slow, and so likely large, to make."""
     try:
         make = _maker(task, lanes, render)
         envs = [make()]
         if hasattr(envs[0], "single_action_space"):
-            return [VectorEnvs(envs[0], make)]
+            return VectorEnvs(envs[0], make)
         _quieten_mujoco()
         deadline = time.monotonic() + _MAKING_S
         while len(envs) < lanes and not (flexible and time.monotonic() > deadline):
             envs.append(make())
-        return [SingleEnvs(envs[i::GROUPS], make) for i in range(min(GROUPS, len(envs)))]
+        return SingleEnvs(envs, make)
     except Exception as error:
         missing = isinstance(error, ModuleNotFoundError) and error.name == "gymnasium"
         hint = ". Install it, or motorpool's `sim` extra" * missing

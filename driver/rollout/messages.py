@@ -21,6 +21,7 @@ Blame = Literal["episode", "shared", "infrastructure"]
 class Job:
     tasks: Sequence[Task]
     number: int = 0
+    workers: int = 1
     episodes: Array = field(default_factory=lambda: np.zeros(0, np.int64))
     """Indices, in the order to start them, which is task by task."""
     lanes: int = 1

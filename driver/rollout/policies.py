@@ -19,6 +19,10 @@ from ..scheduling import OnLoop
 class PolicySource(abc.ABC):
     name: str
 
+    @property
+    def on_this_machine(self) -> bool:
+        return True
+
     @abc.abstractmethod
     async def open(
         self, spaces: Spaces, playback: Playback, *, worker: int, patient: bool
@@ -54,6 +58,10 @@ class Local(PolicySource):
 class Served(PolicySource):
     name: str
     endpoint: Endpoint
+
+    @property
+    def on_this_machine(self) -> bool:
+        return all(at.startswith(("127.", "localhost:", "[::1]")) for at in self.endpoint.addresses)
 
     async def open(
         self, spaces: Spaces, playback: Playback, *, worker: int, patient: bool

@@ -56,6 +56,7 @@ def deal(template: Job, episodes: Array, launcher: Launcher) -> list[Job]:
         replace(
             template,
             number=number,
+            workers=workers,
             episodes=episodes[number::workers],
             lanes=1 if template.alone else len(range(number, lanes, workers)),
             flexible=settings.lanes is None,

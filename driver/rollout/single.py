@@ -24,6 +24,9 @@ class SingleEnvs(Envs):
         self.observation_space, self.action_space = envs[0].observation_space, envs[0].action_space
         self.metadata = getattr(envs[0], "metadata", {})
 
+    def halves(self) -> Sequence[Envs]:
+        return [SingleEnvs(self._envs[i::2], self._make) for i in range(min(2, self.size))]
+
     def reset(self, lanes: list[int], seeds: list[int]) -> dict[int, Exception]:
         crashes: dict[int, Exception] = {}
         for lane, seed in zip(lanes, seeds, strict=True):
@@ -52,7 +55,7 @@ class SingleEnvs(Envs):
                 action = assemble(self.action_space, {key: v[lane] for key, v in actions.items()})
             try:
                 observations[lane], reward, terminated, truncated, info = envs[lane].step(action)
-                outcomes.append((reward, terminated, truncated, info))
+                outcomes.append((float(reward), terminated, truncated, info))
             except Exception as error:
                 crashes[lane] = error
                 outcomes.append((0.0, False, False, {}))

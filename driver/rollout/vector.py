@@ -62,9 +62,12 @@ class VectorEnvs(Envs):
             if self._unreset.any():
                 self._env.reset(options={"reset_mask": self._unreset})
             self._batch, rewards, terminated, truncated, infos = self._env.step(batch)
-            rewards, terminated, truncated = map(np.asarray, (rewards, terminated, truncated))
+            rewards = np.asarray(rewards, np.float64).reshape(self.size)
+            terminated, truncated = (
+                np.asarray(flags, bool).reshape(self.size) for flags in (terminated, truncated)
+            )
         except Exception as error:
-            self._crashed, zeros = True, np.zeros(len(lanes), bool)
+            self._crashed, zeros = True, [False] * len(lanes)
             return Stepped(zeros, zeros, zeros, [{}] * len(lanes), dict.fromkeys(lanes, error))
         if not self._resets_itself:
             self._unreset = np.logical_or(terminated, truncated)
@@ -76,7 +79,9 @@ class VectorEnvs(Envs):
             if "final_obs" in info
         }
         by_lane = [info.get("final_info", info) for info in by_lane]
-        return Stepped(rewards[lanes], terminated[lanes], truncated[lanes], by_lane)
+        return Stepped(
+            *(values[lanes].tolist() for values in (rewards, terminated, truncated)), infos=by_lane
+        )
 
     def observations(self, keys: Sequence[str]) -> Tensors:
         leaves = flatten(self._batch, leaves=self._keys)

@@ -6,16 +6,17 @@ import importlib.metadata
 import platform
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ...core.errors import MotorpoolError
+from ...core.machine import usable_cpus
 from ...core.model import RuntimeModel
 from ...core.specs import Array, Spaces
 from ..spaces import to_specs
 from .envs import Envs
 from .group import Group
 from .journal import Journal, TimedModel
-from .making import make_groups
+from .making import make_envs
 from .messages import Job, Opened, Report
 from .recorders import prepare_to_render
 
@@ -41,7 +42,7 @@ class Handle(abc.ABC):
 class Worker(Handle):
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._groups: list[Envs] = []
+        self._groups: Sequence[Envs] = []
         self._route: RuntimeModel | None = None
         self._tasks = [task for task in range(len(job.tasks)) if len(self._episodes(task))] or [0]
 
@@ -77,13 +78,18 @@ class Worker(Handle):
         job = self._job
         await self._close_task(last=False)
         lanes = max(1, min(lanes, len(self._episodes(task))))
-        self._groups = make_groups(job.tasks[task], lanes, flexible=job.flexible, render=job.render)
-        envs = self._groups[0]
+        envs = make_envs(job.tasks[task], lanes, flexible=job.flexible, render=job.render)
+        self._groups = [envs]
         spaces = Spaces(to_specs(envs.observation_space), to_specs(envs.action_space))
         self._route = await job.policy.open(
             spaces, job.settings.playback, worker=job.number, patient=job.again
         )
         spec = self._route.spec
+        # With two groups, one's envs step while the other's actions are computed. That gains
+        # nothing where the model needs a core that a worker is using, and doubles the messages.
+        competes = spec.findings.get("device") == "cpu" and job.policy.on_this_machine
+        if not (job.alone or (competes and job.workers >= usable_cpus())):
+            self._groups = envs.halves()
         return Opened(
             lanes=1 if job.alone else sum(group.size for group in self._groups),
             policy={

@@ -88,7 +88,8 @@ class Session:
         Outputs named in `to_host` come back as arrays. Those in `on_device` stay there,
         written into the OrtValue given, or into a new one for None.
         """
-        on_device = on_device or {}
+        if not on_device:  # Nothing stays there, and a binding costs as much as a small model.
+            return dict(zip(to_host, self._session.run(to_host, inputs), strict=True))
         binding = self._session.io_binding()
         for name, value in inputs.items():
             if isinstance(value, np.ndarray):

@@ -26,8 +26,6 @@ _Outcome = tuple[Tensors, Array | None]
 
 
 class OnnxForward(Forward):
-    steady = True
-
     def __init__(self, graph: Graph, manifest: Manifest, choice: DeviceChoice) -> None:
         device, heavy = choose_device(choice), graph.num_bytes >= HEAVY_BYTES
         threads = min(usable_cpus(), _MAX_THREADS)
@@ -50,6 +48,8 @@ class OnnxForward(Forward):
         }
 
         self._row_threads = threads if device is CPU and not heavy else 1
+        # A pass that is split over every core leaves the loop none to run on in any case.
+        self.max_inline_s = 0.004 if self._row_threads == usable_cpus() else 0.001
         self._helpers = ThreadPoolExecutor(threads, thread_name_prefix="rows")
         self._slice_rows = _HEAVY_SLICE_ROWS if heavy else _SLICE_ROWS
         if device is not CPU or not self.batched:

@@ -1,0 +1,68 @@
+"""The predict stream on a Unix socket, which Resolve offers to clients on this machine.
+
+The socket is in Linux's abstract namespace, so it has the reach of loopback and leaves no file. A
+peer must open with a key that only Resolve gives out, so the server's tokens guard it too.
+"""
+
+import asyncio
+import hmac
+import secrets
+
+from ..core.errors import MotorpoolError
+from ..core.frames import FramedSocket
+from .dispatch import Dispatch
+from .predicts import answer_stream_message
+
+_KEY_TIMEOUT_S = 10.0
+
+
+class LocalFront:
+    def __init__(self, dispatch: Dispatch) -> None:
+        self.dispatch = dispatch
+        self.name = f"motorpool-{secrets.token_hex(8)}"
+        self.key = secrets.token_bytes(16)
+        self.peers: set[_Peer] = set()
+        self._server: asyncio.Server | None = None
+
+    async def start(self) -> None:
+        loop = asyncio.get_running_loop()
+        self._server = await loop.create_unix_server(
+            lambda: _Peer(self), f"\0{self.name}", backlog=4096
+        )
+
+    async def stop(self) -> None:
+        if self._server is not None:
+            self._server.close()
+        for peer in list(self.peers):
+            peer.close()
+
+
+class _Peer(FramedSocket):
+    def __init__(self, front: LocalFront) -> None:
+        super().__init__(max_bytes=len(front.key))
+        self._front = front
+        self._serving: asyncio.Task[None] | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self._front.peers.add(self)
+        self._serving = asyncio.create_task(self._serve(self.exchange(None)))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._front.peers.discard(self)
+        if self._serving is not None:
+            self._serving.cancel()  # Which takes its request out of the queue.
+
+    async def _serve(self, key: "asyncio.Future[bytes | None]") -> None:
+        dispatch, reply = self._front.dispatch, b""
+        try:
+            if hmac.compare_digest(
+                await asyncio.wait_for(key, _KEY_TIMEOUT_S) or b"", self._front.key
+            ):
+                self.max_bytes = dispatch.limits.max_message_bytes
+                while (data := await self.exchange(reply)) is not None:
+                    reply = await answer_stream_message(dispatch, data)
+        except (MotorpoolError, TimeoutError):
+            pass  # The client tries gRPC next, which has a way to say what is wrong.
+        finally:
+            self.close()

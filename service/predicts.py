@@ -1,0 +1,40 @@
+"""Predict messages in protobuf, for the two fronts that carry them."""
+
+import asyncio
+
+from ..core import codec
+from ..core.errors import MotorpoolError, TooLargeError
+from ..core.model import Result
+from ..protos import policy_pb2 as pb
+from .dispatch import Dispatch
+
+MAX_GROUP_REQUESTS = 4096
+
+
+async def answer_stream_message(dispatch: Dispatch, data: bytes) -> bytes:
+    """Raises MotorpoolError only where there are no requests to put an error in the place of."""
+    try:
+        message = codec.parse(pb.PredictStreamRequest, data)
+        if len(requests := message.requests) > MAX_GROUP_REQUESTS:
+            raise TooLargeError(f"a message may group {MAX_GROUP_REQUESTS:,} requests")
+    except MotorpoolError as error:
+        raise dispatch.refused(error) from None
+    timeout_s, reply = message.timeout_ms / 1000 or None, pb.PredictStreamResponse()
+    if len(requests) == 1:
+        codec.encode_result(await answer(dispatch, requests[0], timeout_s), reply.results.add())
+    else:
+        for result in await asyncio.gather(*(answer(dispatch, r, timeout_s) for r in requests)):
+            codec.encode_result(result, reply.results.add())
+    return reply.SerializeToString()
+
+
+async def answer(dispatch: Dispatch, message: pb.PredictRequest, timeout_s: float | None) -> Result:
+    try:
+        request = codec.decode_request(message)
+    except MotorpoolError as error:
+        return dispatch.refused(error)
+    try:
+        return await dispatch.predict(message.route_id, request, timeout_s)
+    except MotorpoolError as error:
+        # Its traceback would keep the request alive until the collector next runs.
+        return error.with_traceback(None)
