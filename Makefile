@@ -12,7 +12,7 @@ GENERATED := build/generated/motorpool/protos
 .PHONY: setup demo test check bench protos generated
 
 setup: $(UV)
-	$(UV) sync --quiet --locked --compile-bytecode --extra $(RUNTIME) --extra sim $(EXTRAS)
+	$(UV) sync --quiet --locked --compile-bytecode --extra $(RUNTIME) --extra sim --extra ray
 
 .tools/bin/uv:
 	$(PYTHON) -m venv .tools

@@ -1,4 +1,4 @@
-"""Messages on a Unix socket, each after its length. One is in flight at a time, in either direction.
+"""Messages on a Unix socket, each after its length. The two ends take turns.
 
 This carries the predict stream between a client and a server on one machine. In gRPC each message
 crosses three threads at each end, which costs several times the rest of a small request.
@@ -44,7 +44,8 @@ class FramedSocket(asyncio.Protocol):
         if self._expected is None and self._size >= LENGTH.size:
             head = memoryview(b"".join(self._chunks))
             (self._expected,) = LENGTH.unpack_from(head)
-            self._chunks, self._size = [head[LENGTH.size :]], self._size - LENGTH.size
+            self._chunks = [head[LENGTH.size :]]
+            self._size -= LENGTH.size
         if self._expected is None:
             return
         if (

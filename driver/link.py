@@ -1,4 +1,4 @@
-"""One connection to a server, for asyncio or for threads. It carries bytes, and raises typed errors.
+"""One connection to a server, for asyncio or threads. It carries bytes, and raises typed errors.
 
 Each predict in flight has a stream to itself, from a pool. A caller that gives up drops its stream.
 """
@@ -177,7 +177,7 @@ class _AsyncLink(Link):
         self._watcher.cancel()
 
     async def _watch(self) -> None:
-        while True:
+        while True:  # noqa: ASYNC110
             await asyncio.sleep(self._cancel_overdue())
 
 

@@ -32,7 +32,7 @@ class Envs(abc.ABC):
     """Each episode's start follows from its own seed."""
 
     def halves(self) -> Sequence["Envs"]:
-        """The same envs as two groups, where they can be stepped apart. Call it before any reset."""
+        """The same envs as two groups, if they can be stepped apart. Call it before any reset."""
         return [self]
 
     @abc.abstractmethod
