@@ -9,7 +9,9 @@ PROTOC := $(UV) tool run --quiet --python '>=3.11,<3.13' --from grpcio-tools==1.
 	python -m grpc_tools.protoc -Imotorpool/protos=protos
 GENERATED := build/generated/motorpool/protos
 
-.PHONY: setup demo test check bench protos generated
+PYTEST := UV=$(abspath $(UV)) $(BIN)/pytest
+
+.PHONY: setup demo test test-slow soak check bench protos generated
 
 setup: $(UV)
 	$(UV) sync --quiet --locked --compile-bytecode --extra $(RUNTIME) --extra sim --extra ray
@@ -22,7 +24,13 @@ demo: setup
 	$(BIN)/python examples/demo/run.py
 
 test: setup
-	UV=$(abspath $(UV)) $(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-slow: setup
+	$(PYTEST) tests/slow $(ARGS)
+
+soak: setup
+	$(PYTEST) tests/test_soak.py --long --capture=no --timeout=1800 $(ARGS)
 
 check: setup generated
 	$(BIN)/ruff check

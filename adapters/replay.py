@@ -29,6 +29,13 @@ class Replay:
     def should_prefetch(self, steps: Array) -> Array:
         return (steps + self._lead == self._play_until) & ~self.starved(steps)
 
+    def quiet_steps(self, lanes: Array, steps: Array) -> int:
+        """For how many steps from these none of the lanes asks for a chunk or switches to one."""
+        left = (self._play_until - steps)[lanes]
+        return max(
+            0, int(np.where(left >= self._lead, left - self._lead, left).min(initial=self._horizon))
+        )
+
     def load(self, lanes: Array, steps: Array, chunks: Tensors, *, prefetched: bool) -> None:
         """Switches lanes to new chunks, predicted just now or, if `prefetched`, a lead ago."""
         passed = self._lead if prefetched else 0
@@ -53,8 +60,11 @@ class Replay:
 
     def play(self, lanes: Array, steps: Array) -> dict[str, Array]:
         """An action for every lane: its frame for its step, or zeros if the mask leaves it out."""
-        self.played[lanes] = (steps - self._predicted_at)[lanes]
-        indices = np.flatnonzero(lanes)
+        (indices,) = lanes.nonzero()
+        if len(indices) == len(lanes):
+            self.played = steps - self._predicted_at
+            return {key: frames.play(indices, steps) for key, frames in self._frames.items()}
+        self.played[indices] = (steps - self._predicted_at)[indices]
         actions: dict[str, Array] = {}
         for key, frames in self._frames.items():
             values = frames.play(indices, steps[indices])

@@ -53,6 +53,8 @@ class Stepper:
         if horizon > 1 and model.wants_history:
             self._history = HistoryBuffer(num_lanes, horizon=horizon)
         self._prefetches: list[_Prefetch] = []
+        self._quiet_steps = 0
+        """In this many steps to come, every lane only plays a frame that it has."""
 
     def start(self, lanes: Array, seeds: Array | None) -> None:
         """Begins new episodes, ending any that those lanes had. `seeds` has one for each."""
@@ -98,31 +100,45 @@ class Stepper:
     async def _step_from_chunks(
         self, replay: Replay, observations: Tensors
     ) -> tuple[Tensors, Sequence[RowFault]]:
-        remembered = self._remembered(observations)
+        remembered: Tensors = {}
         if self._history is not None:
+            remembered = self._remembered(observations)
             self._history.check(remembered)
 
-        faults = await self._collect_prefetched(replay)
-        asking = self._without(faults) & replay.starved(self.steps)
-        if asking.any():
-            prediction = await self._model.predict(self._request(replay, asking, observations))
-            faults += self._load(replay, asking, asking, prediction, prefetched=False)
+        eventful = not self._quiet_steps
+        faults, asked = await self._fetch(replay, observations) if eventful else ([], None)
         going = self._without(faults)
-        if self._lead and (ahead := going & ~asking & replay.should_prefetch(self.steps)).any():
-            reply = self._scheduler.start(
-                self._prefetch(self._request(replay, ahead, observations))
-            )
-            self._prefetches.append(_Prefetch(ahead, ahead, reply))
-            asking = asking | ahead
-
         if self._history is not None:
-            self._history.clear(going & asking)
-            self._history.append(going & ~asking, remembered, replay.played)
+            if asked is not None:
+                self._history.clear(going & asked)
+            self._history.append(
+                going if asked is None else going & ~asked, remembered, replay.played
+            )
         actions = replay.play(going, self.steps)
         self.steps = self.steps + going
+        self._quiet_steps = (
+            replay.quiet_steps(self.active, self.steps) if eventful else self._quiet_steps - 1
+        )
         if self._prefetches:
             await self._scheduler.let_run()  # The caller may now block the loop in a simulator.
-        return actions, sorted(faults, key=lambda fault: fault.row)
+        return actions, faults
+
+    async def _fetch(self, replay: Replay, observations: Tensors) -> tuple[list[RowFault], Array]:
+        """Gets each lane a frame for this step, and prefetches. Also gives the lanes that asked."""
+        faults = await self._collect_prefetched(replay)
+        asked = self._without(faults) & replay.starved(self.steps)
+        if np.count_nonzero(asked):
+            prediction = await self._model.predict(self._request(replay, asked, observations))
+            faults += self._load(replay, asked, asked, prediction, prefetched=False)
+        if self._lead:
+            ahead = self._without(faults) & ~asked & replay.should_prefetch(self.steps)
+            if np.count_nonzero(ahead):
+                request = self._request(replay, ahead, observations)
+                self._prefetches.append(
+                    _Prefetch(ahead, ahead, self._scheduler.start(self._prefetch(request)))
+                )
+                asked = asked | ahead
+        return sorted(faults, key=lambda fault: fault.row), asked
 
     async def _collect_prefetched(self, replay: Replay) -> list[RowFault]:
         """Waits for the chunks that are due now, however late, so timing can't change a result."""
@@ -189,6 +205,7 @@ class Stepper:
 
     def _set_active(self, active: Array) -> None:
         self.active, self._all_active = active, bool(active.all())
+        self._quiet_steps = 0
 
 
 def _with(array: Array, lanes: Array, values: Array | int) -> Array:

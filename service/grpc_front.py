@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.message import Message
@@ -117,7 +117,12 @@ class GrpcFront:
             try:
                 reply = await answer_stream_message(self._dispatch, data)
             except MotorpoolError as error:
-                await _abort(context, error)
+                return _fail(context, error)
+            except asyncio.CancelledError as cancelled:
+                # gRPC keeps this exception in a cycle, which mustn't keep the request too.
+                raise cancelled.with_traceback(None) from None
+            finally:
+                del data
             # A batch's replies are all encoded before any is written. Alternating with gRPC and
             # the kernel, the same Python runs on cold caches, at half the speed.
             await asyncio.sleep(0)
@@ -193,7 +198,7 @@ class _Gate(grpc.aio.ServerInterceptor):
             refusal = self._dispatch.refused(error) if method.startswith("Predict") else error
 
             async def refuse(_: object, context: _Context) -> None:
-                await _abort(context, refusal)
+                _fail(context, refusal)
 
             return grpc.stream_stream_rpc_method_handler(refuse)
         return await continuation(handler_call_details)
@@ -205,15 +210,18 @@ def _unary(kind: type[_M], handle: Callable[[_M, _Context], Awaitable[Message]])
         try:
             return (await handle(codec.parse(kind, data), context)).SerializeToString()
         except Exception as error:
-            await _abort(context, as_error(error))
+            _fail(context, as_error(error))
+            return b""
 
     return grpc.unary_unary_rpc_method_handler(call)
 
 
-async def _abort(context: _Context, error: MotorpoolError) -> NoReturn:
-    encoded = codec.encode_error(error)
-    trailers = ((codec.ERROR_METADATA_KEY, encoded.SerializeToString()),)
-    await context.abort(STATUS[kind_of(error)], encoded.message, trailers)
+def _fail(context: _Context, error: MotorpoolError) -> None:
+    """Sets a call's status. `context.abort` would leave a cycle that keeps the request alive."""
+    encoded = codec.encode_error(error.with_traceback(None))
+    context.set_code(STATUS[kind_of(error)])
+    context.set_details(encoded.message)
+    context.set_trailing_metadata(((codec.ERROR_METADATA_KEY, encoded.SerializeToString()),))
 
 
 def _model(entry: Entry) -> pb.Model:

@@ -50,8 +50,9 @@ class _Peer(FramedSocket):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._front.peers.discard(self)
-        if self._serving is not None:
-            self._serving.cancel()  # Which takes its request out of the queue.
+        serving, self._serving = self._serving, None  # A cycle would keep its request alive.
+        if serving is not None:
+            serving.cancel()  # Which takes its request out of the queue.
 
     async def _serve(self, key: "asyncio.Future[bytes | None]") -> None:
         dispatch, reply = self._front.dispatch, b""

@@ -5,7 +5,6 @@ import shutil
 import signal
 import socket
 import ssl
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -202,32 +201,6 @@ async def test_the_client_honours_retry_after_and_http_says_it(models):
             )
             await first.close()
             assert (await waiting).shape == (2,)
-
-
-def test_health_answers_during_a_long_forward_pass(server, request):
-    seconds = 5 if request.config.getoption("--long") else 1.5
-    with (
-        connect(server.address, model="obedient") as policy,
-        grpc.insecure_channel(server.address) as channel,
-        ThreadPoolExecutor(1) as pool,
-    ):
-        health, waits = health_pb2_grpc.HealthStub(channel), []
-        passing = pool.submit(policy.episode().act, [seconds, 0, 1])
-        until(lambda: server.metric("queue_rows"))
-        while not passing.done():
-            for check in (
-                lambda: health.Check(health_pb2.HealthCheckRequest()),
-                lambda: http(server, "/health"),
-            ):
-                start = time.perf_counter()
-                check()
-                waits.append(time.perf_counter() - start)
-            time.sleep(0.01)
-    print(
-        f"health during a {seconds} s pass: {len(waits)} checks, slowest {max(waits) * 1000:.1f} ms"
-    )
-    assert len(waits) > 10
-    assert max(waits) < 0.1 or not request.config.getoption("--long")
 
 
 def test_sigterm_turns_readiness_off_and_drains():

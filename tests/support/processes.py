@@ -21,9 +21,9 @@ def environment(**extra):
     return inherited | {"PYTHONPATH": str(ROOT)} | extra
 
 
-def start(*arguments, env=None, **options):
+def start(*arguments, env=None, program=MOTORPOOL, **options):
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "cwd": ROOT} | options
-    command = [*MOTORPOOL, *map(str, arguments)]
+    command = [*program, *map(str, arguments)]
     return subprocess.Popen(command, text=True, env=environment(**env or {}), **options)
 
 
