@@ -1,12 +1,14 @@
 """Policy servers as Ray actors, for the length of one rollout."""
 
 import contextlib
+import itertools
 import secrets
 from collections.abc import Generator
 from typing import Any
 
 import ray
 import ray.util
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ..core.errors import InvalidInputError, MotorpoolError
 from ..engine import DeviceChoice, load_policy
@@ -34,14 +36,16 @@ class _Replica:
 @contextlib.contextmanager
 def serving(policy: str, device: DeviceChoice, count: int) -> Generator[tuple[str, str]]:
     """Gives the replicas' addresses, and the token that only this run knows."""
-    gpus = 0 if device == "cpu" else int(ray.cluster_resources().get("GPU", 0))
-    if count > gpus > 0:
-        raise InvalidInputError(
-            f"each replica takes a GPU, and the cluster has {gpus}, not {count}"
-        )
     remote: Any = ray.remote(_Replica)
-    placed = remote.options(num_cpus=0, num_gpus=int(gpus > 0), scheduling_strategy="SPREAD")
-    actors, token = [placed.remote() for _ in range(count)], secrets.token_urlsafe(32)
+    actors = [
+        remote.options(
+            num_cpus=0,
+            num_gpus=gpus,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=True),
+        ).remote()
+        for node, gpus in _places(device, count)
+    ]
+    token = secrets.token_urlsafe(32)
     try:
         started: list[Any] = ray.get(
             [actor.start.remote(policy, device, token) for actor in actors]
@@ -53,3 +57,20 @@ def serving(policy: str, device: DeviceChoice, count: int) -> Generator[tuple[st
     finally:
         for actor in actors:
             ray.kill(actor)
+
+
+def _places(device: DeviceChoice, count: int) -> list[tuple[str, int]]:
+    """A node for each replica, and its GPUs. Ray's own spreading may put all on one node."""
+    nodes = {
+        node["NodeID"]: int(node["Resources"].get("GPU", 0))
+        for node in ray.nodes()
+        if node["Alive"]
+    }
+    if device == "cpu" or not any(nodes.values()):
+        return [(node, 0) for node in itertools.islice(itertools.cycle(nodes), count)]
+    places = [
+        (node, 1) for gpu in range(max(nodes.values())) for node in nodes if gpu < nodes[node]
+    ]
+    if count > len(places):
+        raise InvalidInputError(f"each replica takes a GPU, and the cluster has {len(places)}")
+    return places[:count]

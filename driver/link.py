@@ -154,7 +154,7 @@ class Link(abc.ABC):
             case grpc.StatusCode.UNAUTHENTICATED:
                 return UnauthenticatedError(error.details())
             case _:
-                return self._gone(error.details())
+                return self._gone(str(error.details()).rpartition(f"{self.address}: ")[2])
 
     def _late(self) -> MotorpoolError:
         return DeadlineExceededError(f"{self.address} didn't answer within the timeout")

@@ -29,14 +29,15 @@ class RayCluster(Launcher):
 
     def num_workers(self, wanted: int | None) -> int:
         # More than there are CPUs would wait for ever, and a node may have been lost meanwhile.
-        cpus = int(ray.cluster_resources().get("CPU", 0))
-        if not cpus:
+        if not (cpus := _num_cpus()):
             raise InvalidInputError("the Ray cluster has no CPUs")
         return min(wanted or cpus, cpus)
 
     def launch(self, job: Job) -> Handle:
         remote: Any = ray.remote(_Actor)
-        return _ActorHandle(remote.options(num_cpus=1, scheduling_strategy="SPREAD").remote(job))
+        return _ActorHandle(
+            remote.options(num_cpus=1, scheduling_strategy="SPREAD").remote(job), job.workers
+        )
 
 
 class _Actor:
@@ -70,12 +71,20 @@ class _Actor:
 
 
 class _ActorHandle(Handle):
-    def __init__(self, actor: Any) -> None:
-        self._actor = actor
+    def __init__(self, actor: Any, num_workers: int) -> None:
+        self._actor, self._num_workers = actor, num_workers
 
     async def prepare(self) -> Opened:
+        preparing = asyncio.wrap_future(self._actor.prepare.remote().future())
+        try:
+            while not (await asyncio.wait([preparing], timeout=1))[0]:
+                # Ray takes a while to notice a lost node, and would then keep this pending.
+                if _num_cpus() < self._num_workers:
+                    raise WorkerLostError("the Ray cluster shrank while workers were starting")
+        finally:
+            preparing.cancel()
         with _losing_the_worker():
-            return _checked(await self._actor.prepare.remote())
+            return _checked(preparing.result())
 
     async def run(self, send: Callable[[Report], None]) -> None:
         with _losing_the_worker():
@@ -88,6 +97,10 @@ class _ActorHandle(Handle):
                 await asyncio.wait_for(self._actor.close.remote(), _EXIT_S)
         finally:
             ray.kill(self._actor)
+
+
+def _num_cpus() -> int:
+    return int(ray.cluster_resources().get("CPU", 0))
 
 
 def _checked(reply: Any) -> Any:

@@ -25,7 +25,7 @@ def make_envs(task: Task, lanes: int, *, flexible: bool, render: bool = False) -
     try:
         make = _maker(task, lanes, render)
         envs = [make()]
-        if hasattr(envs[0], "single_action_space"):
+        if hasattr(getattr(envs[0], "unwrapped", envs[0]), "single_action_space"):
             return VectorEnvs(envs[0], make)
         _quieten_mujoco()
         deadline = time.monotonic() + _MAKING_S

@@ -1,5 +1,7 @@
 """Where a graph runs, and its ONNX Runtime sessions."""
 
+import contextlib
+import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,12 +43,13 @@ def choose_device(choice: DeviceChoice) -> Device:
         )
     if not has_nvidia_card():
         raise _no_cuda("no NVIDIA card is visible (see nvidia-smi -L and CUDA_VISIBLE_DEVICES)")
-    ort.preload_dlls()
+    with contextlib.redirect_stdout(io.StringIO()) as missing:  # It prints what it can't load.
+        ort.preload_dlls()
     try:
         # A session would only warn and use the CPU. An allocation raises the cause.
         ort.OrtValue.ortvalue_from_numpy(np.zeros(1, np.float32), CUDA.name, 0)
     except Exception as error:
-        raise _no_cuda(f"it failed to start: {error}") from None
+        raise _no_cuda(f"it failed to start: {missing.getvalue()}{error}".strip()) from None
     return CUDA
 
 

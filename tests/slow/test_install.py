@@ -116,5 +116,4 @@ def test_the_gpu_build_never_falls_back_to_the_cpu_unasked(wheel, tmp_path):
     (programs / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: a card'\n")
     (programs / "nvidia-smi").chmod(0o755)
     shown = run(*inspect, code=1, PATH=f"{programs}:{os.environ['PATH']}")
-    print(shown)
-    assert "CUDA isn't available: it failed to start" in shown
+    assert "CUDA isn't available: it failed to start: Failed to load libcu" in shown

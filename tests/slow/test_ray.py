@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -104,4 +105,5 @@ def test_losing_a_node_changes_no_episode(models, tmp_path):
 
 if __name__ == "__main__":
     assert [name for _, name in socket.if_nameindex()] == ["lo"]
+    os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     lose_a_node(*map(Path, sys.argv[1:]))

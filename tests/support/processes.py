@@ -3,6 +3,7 @@
 import json
 import os
 import queue
+import re
 import subprocess
 import sys
 import threading
@@ -17,7 +18,7 @@ MOTORPOOL = [sys.executable, "-m", "motorpool.cli"]
 
 
 def environment(**extra):
-    inherited = {k: v for k, v in os.environ.items() if not k.endswith("_TOKEN")}
+    inherited = {k: v for k, v in os.environ.items() if not re.fullmatch("MOTORPOOL.*_TOKEN", k)}
     return inherited | {"PYTHONPATH": str(ROOT)} | extra
 
 
