@@ -17,8 +17,8 @@ setup: $(UV)
 	$(UV) sync --quiet --locked --compile-bytecode --extra $(RUNTIME) --extra sim --extra ray
 
 .tools/bin/uv:
-	$(PYTHON) -m venv .tools
-	.tools/bin/pip install --quiet uv
+	$(PYTHON) -m venv .tools && .tools/bin/pip install --quiet uv || \
+		$(PYTHON) -m pip install --quiet --upgrade --target .tools uv
 
 demo: setup
 	$(BIN)/python examples/demo/run.py

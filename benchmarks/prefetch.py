@@ -29,7 +29,7 @@ def act_times(address: str, lead: int) -> np.ndarray:
 def run() -> Iterator[Figure]:
     with production_server("tests.support.toys:slow_chunks") as server:
         plain, ahead = (act_times(server.address, lead) for lead in (0, LEAD))
-    # Waiting is all the time in `act`, the first chunk's included, beyond that of replaying a frame.
+    # Waiting is all the time in `act`, the first chunk's too, beyond that of replaying a frame.
     replay_s = np.median(plain)
     before_s, after_s = ((times - replay_s).clip(min=0).sum() for times in (plain, ahead))
     detail = (

@@ -36,6 +36,7 @@ class Admin:
         entry = (registry.register if replace else registry.register_if_absent)(alias, model)
         if entry is None:
             raise InvalidInputError(f"the alias {alias!r} is in use; --replace swaps its model")
+        self._dispatch.replaced(entry)
         log_loaded(entry)
         return entry
 

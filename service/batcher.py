@@ -24,11 +24,12 @@ class Batcher(RuntimeModel):
         self.spec = model.spec
         self.wants_history = model.wants_history
         self._model, self._limits, self._metrics = model, limits, metrics
-        self._queue = GroupQueue(self._run_batch, max_rows=limits.max_batch_rows)
+        # No method of this object, or the cycle would keep a replaced model's weights in memory.
+        self._passes = _Passes(model, metrics)
+        self._queue = GroupQueue(self._passes.run, max_rows=limits.max_batch_rows)
         self.pending_rows = 0
         """Accepted and not yet answered."""
         self._pending_bytes = 0
-        self._row_s = 0.0
 
     def for_spaces(self, spaces: Spaces) -> RuntimeModel:
         model = self._model.for_spaces(spaces)
@@ -65,16 +66,24 @@ class Batcher(RuntimeModel):
             limit = f"max-queue-bytes is {self._limits.max_queue_bytes:,}"
         else:
             return
-        drained_in_ms = round(self.pending_rows * self._row_s * 1000)
+        drained_in_ms = round(self.pending_rows * self._passes.row_s * 1000)
         raise OverloadedError(
             f"the model's queue is full: {limit}", min(max(drained_in_ms, 10), 5000)
         )
 
-    async def _run_batch(self, requests: Sequence[PredictRequest]) -> list[Result]:
+
+class _Passes:
+    """Runs batches, and measures them."""
+
+    def __init__(self, model: RuntimeModel, metrics: ModelMetrics) -> None:
+        self._model, self._metrics = model, metrics
+        self.row_s = 0.0
+
+    async def run(self, requests: Sequence[PredictRequest]) -> list[Result]:
         start = time.perf_counter()
         results = await self._model.predict_group(requests)
         num_rows = sum([request.steps.size for request in requests])
-        self._row_s = (time.perf_counter() - start) / (num_rows or 1)
+        self.row_s = (time.perf_counter() - start) / (num_rows or 1)
         self._metrics.batch_rows.observe(num_rows)
         if results and isinstance(first := results[0], Prediction):
             self._metrics.adapt_seconds.observe(first.timing.adapt_s)

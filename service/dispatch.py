@@ -20,8 +20,8 @@ from ..core.specs import BYTES, Array, Playback, Spaces, Tensors
 from .deadline import Deadline
 from .limits import Limits
 from .metrics import CANCELLED, OK, Metrics
-from .registry import Registry
-from .routes import ServedRoute
+from .registry import Entry, Registry
+from .routes import RELEASE_TIMEOUT_S, ServedRoute
 
 log = structlog.get_logger()
 
@@ -135,10 +135,13 @@ class Dispatch:
         if (route := self._routes.pop(route_id, None)) is not None:
             await asyncio.shield(route.release())
 
+    def replaced(self, entry: Entry) -> None:
+        """Moves routes on now, so that an idle one doesn't keep the old version in memory."""
+        for route in self._routes_to(entry.alias):
+            route.follow(entry)
+
     async def unload(self, alias: str) -> None:
-        self.registry.unregister(alias)
-        routes = [route for route in self._routes.values() if route.alias == alias]
-        await asyncio.shield(asyncio.gather(*(route.release() for route in routes)))
+        await asyncio.shield(self._retire(self.registry.unregister(alias)))
 
     async def expire_idle(self) -> None:
         """Drops the routes and episodes that have gone unused since the last call."""
@@ -156,6 +159,16 @@ class Dispatch:
             self._budget.num_episodes and time.perf_counter() - self._last_answer_at < _QUIET_S
         ):
             await asyncio.sleep(0.02)
+
+    def _routes_to(self, alias: str) -> list[ServedRoute]:
+        return [route for route in self._routes.values() if route.alias == alias]
+
+    async def _retire(self, entry: Entry) -> None:
+        await asyncio.gather(*(route.release() for route in self._routes_to(entry.alias)))
+        try:
+            await entry.model.release_adapter(RELEASE_TIMEOUT_S)
+        except Exception as error:
+            log.warning("an unloaded model wasn't released", model=entry.alias, error=repr(error))
 
 
 def _outcome(error: MotorpoolError) -> str:

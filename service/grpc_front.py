@@ -117,7 +117,8 @@ class GrpcFront:
             try:
                 reply = await answer_stream_message(self._dispatch, data)
             except MotorpoolError as error:
-                return _fail(context, error)
+                _fail(context, error)
+                return
             except asyncio.CancelledError as cancelled:
                 # gRPC keeps this exception in a cycle, which mustn't keep the request too.
                 raise cancelled.with_traceback(None) from None

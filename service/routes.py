@@ -51,11 +51,28 @@ class ServedRoute:
         """The prediction, and the versions that made it. `entry` is what the alias now names."""
         self.used = True
         if entry is not self._seen:
-            self._follow(entry)
+            self.follow(entry)
         if len(self._legs) != 1:
             return await self._predict_on_legs(request)
         leg = self._legs[0]
         return await leg.route.predict(request), leg.versions
+
+    def follow(self, entry: Entry) -> None:
+        """Starts new episodes on the alias's new model, if it can."""
+        self._seen = entry
+        if self._pin:
+            return
+        try:
+            leg = self._open(entry)
+        except MotorpoolError:
+            leg = None
+        if leg is None or _interface(leg.route) != _interface(self):
+            log.warning(
+                "a route can't use the new version", model=self.alias, version=entry.version
+            )
+            return
+        self._legs = [*self._legs, leg]
+        self._drop_empty_legs()
 
     async def reset(self, episodes: Array) -> None:
         self.used = True
@@ -77,22 +94,6 @@ class ServedRoute:
         return _Leg(
             (entry.version,), Route(entry.model, self._spaces, self._playback, shared=self._budget)
         )
-
-    def _follow(self, entry: Entry) -> None:
-        self._seen = entry
-        if self._pin:
-            return
-        try:
-            leg = self._open(entry)
-        except MotorpoolError:
-            leg = None
-        if leg is None or _interface(leg.route) != _interface(self):
-            log.warning(
-                "a route can't use the new version", model=self.alias, version=entry.version
-            )
-            return
-        self._legs = [*self._legs, leg]
-        self._drop_empty_legs()
 
     def _drop_empty_legs(self) -> None:
         self._legs = [leg for leg in self._legs[:-1] if leg.route.num_episodes] + self._legs[-1:]

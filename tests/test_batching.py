@@ -1,6 +1,8 @@
 """The batcher and the dispatch, with a model whose passes the test releases one by one."""
 
 import asyncio
+import gc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,8 +12,11 @@ from gymnasium.spaces import Discrete
 from motorpool import core
 from motorpool.core import MockModel, Playback, Prediction, PredictRequest, RowFault, Spaces
 from motorpool.driver.spaces import to_specs
+from motorpool.engine import load_policy
 from motorpool.service.dispatch import Dispatch
 from motorpool.service.limits import Limits
+
+from .support.waiting import until
 
 
 class Gated(MockModel):
@@ -188,3 +193,18 @@ def test_only_one_of_many_threads_registers_an_alias():
         )
     assert sorted(filter(None, won), key=lambda entry: entry.alias) == registry.entries()
     assert len(registry.entries()) == 50
+
+
+async def test_a_replaced_model_is_freed_once_its_last_episode_ends(models):
+    service = Service(load_policy(models / "lstm.onnx"))
+    old, running = weakref.ref(service.model), core.new_episode_ids(1)
+    await (await service.submit(PredictRequest(running, np.array([0]), {"": np.zeros((1, 4))})))
+    service.model = load_policy(models / "lstm2.onnx")
+    service.dispatch.replaced(service.dispatch.registry.register("m", service.model))
+    gc.disable()  # A server freezes what it loaded at the start, so no cycle would be collected.
+    try:
+        assert old() is not None
+        await service.dispatch.reset(service.route, running)
+        await asyncio.to_thread(until, lambda: old() is None, 2)
+    finally:
+        gc.enable()

@@ -245,7 +245,8 @@ def test_a_recurrent_graph_plays_only_the_horizon_that_it_declares(tmp_path):
 
 def test_the_blocking_client_prefetches_with_history_over_the_wire(tmp_path, transport):
     graphs.mlp(tmp_path / "m.onnx", inputs=7, outputs=6)
-    parts = '[[inputs.obs.parts]]\nfrom = "x"\nsize = 2\nhistory = 3\n[[inputs.obs.parts]]\nprevious_action = true'
+    parts = '[[inputs.obs.parts]]\nfrom = "x"\nsize = 2\nhistory = 3\n'
+    parts += "[[inputs.obs.parts]]\nprevious_action = true"
     write_bundle(tmp_path, "m.onnx", f"horizon = 4\naction.chunk = true\n{parts}")
     observations, buffer = np.random.default_rng(0).normal(size=(30, 2)), np.zeros(2)
     with (

@@ -54,7 +54,8 @@ def test_a_dynamo_lstm_is_batched_over_thousands_of_lanes(models):
 
 
 def test_a_two_layer_gru_has_its_batch_on_axis_one(tmp_path):
-    text = """(float[1, 3] obs, float[2, 1, 4] h_in) => (float[1, 4] actions, float[2, 1, 4] h_out) {
+    text = """(float[1, 3] obs, float[2, 1, 4] h_in)
+        => (float[1, 4] actions, float[2, 1, 4] h_out) {
         x = Unsqueeze(obs, zero)
         h0, h1 = Split <axis = 0> (h_in)
         y0, n0 = GRU <hidden_size = 4> (x, w0, r0, "", "", h0)
@@ -65,7 +66,8 @@ def test_a_two_layer_gru_has_its_batch_on_axis_one(tmp_path):
 
 
 def test_state_of_shape_one_one_n_may_have_its_batch_first(tmp_path):
-    text = """(float[1, 4] obs, float[1, 1, 4] memory_in) => (float[1, 4] action, float[1, 1, 4] memory_out) {
+    text = """(float[1, 4] obs, float[1, 1, 4] memory_in)
+        => (float[1, 4] action, float[1, 1, 4] memory_out) {
         x = Unsqueeze(obs, one)  s = Add(x, memory_in)  memory_out = Tanh(s)
         action = Squeeze(memory_out, one) }"""
     assert_as_alone(
@@ -82,7 +84,8 @@ def test_godot_state_passes_through(tmp_path):
 
 
 def test_a_camera_that_is_flattened_by_a_constant_shape_is_batched(tmp_path):
-    text = """(float[1, 5] obs, float[1, 3, 8, 8] front) => (float[1, 1] value, float[1, 2] actions) {
+    text = """(float[1, 5] obs, float[1, 3, 8, 8] front)
+        => (float[1, 1] value, float[1, 2] actions) {
         c = Conv(front, kernel)  f = Reshape(c, flat)  x = Concat <axis = 1> (obs, f)
         actions = MatMul(x, w)  value = ReduceSum(x) }"""
     path = write(tmp_path / "m.onnx", text, kernel=(2, 3, 3, 3), flat=np.array([1, -1]), w=(77, 2))
@@ -92,7 +95,8 @@ def test_a_camera_that_is_flattened_by_a_constant_shape_is_batched(tmp_path):
 def test_attention_that_folds_the_batch_into_other_axes_is_batched(tmp_path):
     text = """(float[1, 3, 4] obs) => (float[1, 12] actions) {
         t = Transpose <perm = [1, 0, 2]> (obs)  rows = Reshape(t, folded)  q = MatMul(rows, w)
-        h = Reshape(q, heads)  a = Transpose <perm = [1, 0, 2]> (h)  b = Transpose <perm = [1, 2, 0]> (h)
+        h = Reshape(q, heads)  a = Transpose <perm = [1, 0, 2]> (h)
+        b = Transpose <perm = [1, 2, 0]> (h)
         s = MatMul(a, b)  p = Softmax(s)  o = MatMul(p, a)  actions = Reshape(o, flat) }"""
     shapes = {"folded": [3, 4], "heads": [3, 2, 2], "flat": [1, 12]}
     path = write(tmp_path / "m.onnx", text, w=(4, 4), **{k: np.array(v) for k, v in shapes.items()})
@@ -126,7 +130,8 @@ def test_a_declared_batch_axis_is_proven_too(tmp_path):
 
 
 def test_a_heavy_model_with_external_weights_keeps_them_when_the_file_changes(tmp_path):
-    text = "(float[1, 2100] obs) => (float[1, 2100] actions) { x = MatMul(obs, w)  actions = Add(x, b) }"
+    text = """(float[1, 2100] obs) => (float[1, 2100] actions) {
+        x = MatMul(obs, w)  actions = Add(x, b) }"""
     path = write(tmp_path / "m.onnx", text, w=np.eye(2100, dtype=np.float32), b=(2100,))
     onnx.save(onnx.load(path), path, save_as_external_data=True, location="m.onnx.data")
     policy = assert_as_alone(path, {"obs": [2100]}, lanes=40)
@@ -140,7 +145,8 @@ def test_a_heavy_model_with_external_weights_keeps_them_when_the_file_changes(tm
 
 
 def test_time_step_defaults_to_the_episodes_step(tmp_path):
-    text = "(float[1, 2] obs, float[1, 1] time_step) => (float[1, 2] actions) { actions = Add(obs, time_step) }"
+    text = """(float[1, 2] obs, float[1, 1] time_step) => (float[1, 2] actions) {
+        actions = Add(obs, time_step) }"""
     policy = load_policy(write(tmp_path / "m.onnx", text))
     assert np.array(play(policy, [np.zeros(2)] * 3))[:, 0].tolist() == [0, 1, 2]
     assert play(policy, [{"obs": np.zeros(2), "time_step": 7}])[0][0] == 7
@@ -164,7 +170,8 @@ def test_ml_agents_gives_both_kinds_of_action_and_prefers_the_deterministic(tmp_
 
 
 def test_a_lerobot_chunk_is_played_frame_by_frame(tmp_path):
-    text = """(float[1, 6] state) => (float[1, 3, 2] action_chunk) { action_chunk = Reshape(state, s) }"""
+    text = """(float[1, 6] state) => (float[1, 3, 2] action_chunk) {
+        action_chunk = Reshape(state, s) }"""
     policy = load_policy(write(tmp_path / "m.onnx", text, s=np.array([1, 3, 2])))
     assert policy.spec.findings["batched"]
     actions = play(policy, [np.arange(6.0) + 10 * step for step in range(4)], horizon=3)
@@ -191,7 +198,8 @@ def test_sampling_ops_draw_from_the_seed_and_step(tmp_path, body, distribution):
 
 
 def test_a_sampler_that_cant_be_seeded_is_reported(tmp_path):
-    text = "(float[1, 3] obs) => (int32[1, 2] actions) { actions = Multinomial <sample_size = 2> (obs) }"
+    text = """(float[1, 3] obs) => (int32[1, 2] actions) {
+        actions = Multinomial <sample_size = 2> (obs) }"""
     policy = load_policy(write(tmp_path / "m.onnx", text))
     assert not policy.spec.reproducible
     assert "can't be seeded" in policy.spec.findings["batching"]
@@ -210,7 +218,8 @@ def test_unsettled_names_say_what_to_declare(tmp_path):
 
 
 def test_a_predicted_next_state_is_not_taken_for_recurrent_state(tmp_path):
-    text = """(float[1, 2] state, float[1, 3] goal) => (float[1, 3] action, float[1, 2] next_state) {
+    text = """(float[1, 2] state, float[1, 3] goal)
+        => (float[1, 3] action, float[1, 2] next_state) {
         action = Neg(goal)  next_state = Neg(state) }"""
     assert not load_policy(write(tmp_path / "m.onnx", text)).spec.stateful
 

@@ -145,7 +145,7 @@ async def test_every_answer_equals_its_episode_run_alone_whatever_the_clients_do
 
 
 async def offer(address, *, rows, per_s, seconds):
-    """Sends requests at a fixed rate, answered or not. Returns rows a second, and refusals' times."""
+    """Sends requests at a fixed rate, answered or not. Gives rows a second, and refusal times."""
     refusals, answered = [], 0
     async with grpc.aio.insecure_channel(address) as channel:
         stub = PolicyServiceStub(channel)
@@ -184,7 +184,8 @@ async def test_at_ten_times_capacity_refusals_are_quick_and_the_rest_is_served(l
         grown_mb = server.memory_mb() - before_mb
     median_ms, p99_ms = np.percentile(refusals, [50, 99]) * 1000
     print(
-        f"{rate / peak:.0%} of peak; {len(refusals):,} refusals in {median_ms:.1f} ms (p99 {p99_ms:.1f}); grew {grown_mb:.0f} MB"
+        f"{rate / peak:.0%} of peak; {len(refusals):,} refusals "
+        f"in {median_ms:.1f} ms (p99 {p99_ms:.1f}); grew {grown_mb:.0f} MB"
     )
     assert len(refusals) > 400 * seconds
     assert grown_mb < 100
@@ -217,7 +218,8 @@ def test_memory_is_flat_over_many_episodes(recurrent, long):
 
 def test_every_malformed_request_gets_a_typed_error(tmp_path, long):
     graphs.lstm(tmp_path / "m.onnx", inputs=10, outputs=4)
-    parts = '[[inputs.obs.parts]]\nfrom = "x"\nsize = 3\nhistory = 3\n[[inputs.obs.parts]]\nprevious_action = true'
+    parts = '[[inputs.obs.parts]]\nfrom = "x"\nsize = 3\nhistory = 3\n'
+    parts += "[[inputs.obs.parts]]\nprevious_action = true"
     released.write_bundle(tmp_path, "m.onnx", f"horizon = 4\naction.chunk = true\n{parts}")
     with Server(tmp_path) as server, grpc.insecure_channel(server.address) as channel:
         stub, kinds = PolicyServiceStub(channel), collections.Counter()
@@ -261,7 +263,8 @@ def test_health_answers_during_a_long_forward_pass(server, long):
                 waits.append(time.perf_counter() - start)
             time.sleep(0.01)
     print(
-        f"{len(waits)} health checks during a {seconds} s pass, the slowest in {max(waits) * 1000:.1f} ms"
+        f"{len(waits)} health checks during a {seconds} s pass, "
+        f"the slowest in {max(waits) * 1000:.1f} ms"
     )
     assert len(waits) > 10
     if long:

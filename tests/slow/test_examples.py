@@ -38,11 +38,13 @@ def test_the_demo_ends_in_a_report_whose_video_plays_in_a_browser(tmp_path):
     assert shown.split()[-1] == "runs/demo/report.html"
     assert summary_of(tmp_path / "runs/demo")["mean_return"] > 1000
 
-    # The report allows no scripts, so a copy without that policy is asked what the browser made of it.
+    # The report allows no scripts, so a copy that does says what the browser made of it.
     page = re.sub(r"<meta http-equiv[^>]*>", "", (tmp_path / "runs/demo/report.html").read_text())
-    probe = "const v = document.querySelector('video'); document.title = `${v.videoWidth}x${v.videoHeight}`"
+    probe = "const v = document.querySelector('video'); "
+    probe += "document.title = `${v.videoWidth}x${v.videoHeight}`"
     (tmp_path / "page.html").write_text(f"{page}<script>onload = () => {{ {probe} }}</script>")
-    quiet = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
+    quiet = "--disable-gpu --disable-quic --no-first-run --disable-background-networking"
+    quiet += " --disable-component-update --disable-sync"
     flags = [
         *quiet.split(),
         *["--no-sandbox"] * (os.geteuid() == 0),

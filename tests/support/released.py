@@ -39,6 +39,7 @@ def isaaclab_g1_bundle(folder):
 
 def ant_bundle(folder, *, normalize=True):
     statistics = json.dumps(str(FOLDER / "sb3_trpo_ant" / "vecnormalize.json"))
-    text = f'statistics = {statistics}\n[[inputs.input.parts]]\nfrom = "state"\nsize = 27\npad_to = 111\n'
+    text = f"statistics = {statistics}\n"
+    text += '[[inputs.input.parts]]\nfrom = "state"\nsize = 27\npad_to = 111\n'
     text += 'normalize = {method = "mean_std"}\nclip = [-10, 10]\n' * normalize
     return write_bundle(folder, model("sb3_trpo_ant"), text)

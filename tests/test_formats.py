@@ -1,0 +1,22 @@
+"""What a release stored must open in every later one. The files in formats/ are never rewritten."""
+
+import shutil
+
+from motorpool.engine import load_policy
+
+from .support.processes import ROOT, motorpool
+from .support.runs import WALK, outcomes
+
+FORMATS = ROOT / "tests" / "formats"
+
+
+def test_a_recorded_bundle_of_format_1_still_proves_itself():
+    assert load_policy(FORMATS / "bundle-1").spec.findings["pairs"]["count"] == 8
+
+
+def test_a_run_of_format_1_still_resumes(tmp_path):
+    shutil.copytree(FORMATS / "run-1", out := tmp_path / "run")
+    options = ("--policy", FORMATS / "bundle-1", "--episodes", 6, "--workers", 0, "--out", out)
+    motorpool("rollout", WALK, *options)
+    assert outcomes(FORMATS / "run-1").items() < outcomes(out).items()
+    assert "no difference" in motorpool("compare", FORMATS / "run-1", out)
