@@ -50,7 +50,7 @@ class ActionAdapter:
         self._after.clip(action.clip)
 
         self.spec = self._spec(action, output, resized=self._after.size != size)
-        self.continuous = not action.given("choose", "gripper")
+        self.continuous = not action.given("choose", "gripper", "rotation")
         self.described = [
             *self._before.described,
             *([] if self._base is None else [f"add {self._base.text}"]),

@@ -71,6 +71,7 @@ class Bundle:
     def profile(self, model_files: Iterable[str], *, pairs: bool) -> Profile:
         """The profile of the files as they are now. `model_files` are relative to the folder."""
         texts = [MANIFEST] * self.on_disk + [*filter(None, [self.manifest.statistics])]
+        texts += sorted(path.name for path in self.folder.glob("*.py") if self.is_python)
         files = {name: _hash_text(self.folder / name) for name in texts}
         files |= {name: _hash(self.folder / name) for name in [*model_files, *[PAIRS] * pairs]}
         return Profile(**msgspec.structs.asdict(self.manifest.profile), files=files)

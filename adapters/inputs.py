@@ -102,7 +102,7 @@ class InputAdapter:
         sizes = [piece.size for piece in self._pieces]
         if sum(sizes) != math.prod(self._shape):
             raise PolicyError(
-                f"{where}: the parts make {' + '.join(map(str, sizes))} = {sum(sizes)} values, "
+                f"{where}: the parts make {' + '.join(map(str, sizes))} values, "
                 f"but the model takes {list(self._shape)}"
             )
         # Where the input has several axes, the right count of values could still be scrambled.

@@ -2,12 +2,13 @@
 
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeAlias
+from types import UnionType
+from typing import Annotated, Any, Literal, TypeAlias, Union, get_args, get_origin
 
 import msgspec
-from msgspec import Meta, field, inspect
+from msgspec import Meta, field
 
-from ..core.errors import PolicyError, nearest
+from ..core.errors import PolicyError, listed, nearest
 
 MAX_MANIFEST_BYTES = 2**20
 
@@ -157,34 +158,41 @@ def read_text(path: Path, *, max_bytes: int) -> str:
 def read_manifest(path: Path) -> Manifest:
     try:
         document = tomllib.loads(read_text(path, max_bytes=MAX_MANIFEST_BYTES))
-        _check_names(document, inspect.type_info(Manifest), "")
+        _check(document, Manifest, "")
         return msgspec.convert(document, Manifest)
     except (ValueError, RecursionError) as error:
-        raise PolicyError(f"{path}: {str(error).replace('`$.', '`')}") from None
+        raise PolicyError(f"{path}: {error}") from None
 
 
-def _check_names(value: Any, schema: inspect.Type, where: str) -> None:
-    """Refuses unknown keys and choices, which msgspec would do without naming the valid ones."""
-    match schema, value:
-        case inspect.UnionType(), _:
-            for member in schema.types:
-                if isinstance(value, str) or not isinstance(member, inspect.LiteralType):
-                    _check_names(value, member, where)
-        case inspect.StructType(), dict():
-            fields = {info.encode_name: info.type for info in schema.fields}
-            for key, item in value.items():
-                if key not in fields:
-                    place = f"in {where}" if where else "at the top"
-                    raise ValueError(f"unknown key {key!r} {place}: {nearest(key, fields)}")
-                _check_names(item, fields[key], f"{where}.{key}".lstrip("."))
-        case inspect.DictType(), dict():
-            for key, item in value.items():
-                _check_names(item, schema.value_type, f"{where}.{key}")
-        case inspect.VarTupleType(), list():
-            for index, item in enumerate(value):
-                _check_names(item, schema.item_type, f"{where}[{index}]")
-        case inspect.LiteralType(), _ if value not in schema.values:
-            choices = nearest(str(value), map(str, schema.values))
-            raise ValueError(f"{where} can't be {value!r}: {choices}")
-        case _:
-            pass
+def _check(table: Any, kind: type[Table], where: str) -> None:
+    """Finds the first mistake. msgspec wouldn't say which input it is in, or what is valid."""
+    fields = {info.encode_name: info for info in msgspec.structs.fields(kind)}
+    if not isinstance(table, dict):
+        raise ValueError(f"{where} must be a table, with the keys {listed(fields)}")
+    quoting = '. A name with a dot needs quotes, as in [inputs."a.b"]' * (kind is Input)
+    for key, value in table.items():
+        if key not in fields:
+            place = f"in {where}" if where else "at the top"
+            raise ValueError(f"unknown key {key!r} {place}: {nearest(key, fields)}{quoting}")
+        place, wanted = f"{where}.{key}".lstrip("."), fields[key].type
+        members = get_args(wanted) if get_origin(wanted) in (Union, UnionType) else [wanted]
+        inner = next((m for m in members if isinstance(m, type) and issubclass(m, Table)), None)
+        choices = [str(c) for m in members if get_origin(m) is Literal for c in get_args(m)]
+        if key == "inputs" and isinstance(value, dict):
+            for name, declared in value.items():
+                _check(declared, Input, f"inputs.{name}")
+        elif key == "parts":
+            if not isinstance(value, list):
+                raise ValueError(f"{place} is a list: start each part with [[{place}]]")
+            for index, part in enumerate(value):
+                _check(part, Part, f"{place}[{index}]")
+        elif inner is not None:
+            _check(value, inner, place)
+        else:
+            try:
+                msgspec.convert(value, wanted)
+            except msgspec.ValidationError as error:
+                why = nearest(str(value), choices) if choices else f"{error}{quoting}"
+                raise ValueError(f"{place} can't be {str(value)[:60]!r}: {why}") from None
+    if missing := [key for key, info in fields.items() if info.required and key not in table]:
+        raise ValueError(f"{where or 'the top of the file'} needs {listed(missing)}")

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..core.checks import type_mismatch
+from ..core.checks import check_spelling, type_mismatch
 from ..core.errors import InvalidInputError, UnsupportedError
 from ..core.specs import (
     UNNAMED,
@@ -57,6 +57,8 @@ def agree_horizon(spec: ModelSpec, playback: Playback) -> int:
         raise UnsupportedError(
             f"a horizon of {horizon} and a prefetch lead of {lead} need chunks of "
             f"{horizon + lead} frames, but the policy's have {spec.chunk}"
+            + ". If its action is a chunk, set [action] chunk = true"
+            * (spec.chunk == 1)
         )
     if lead > horizon:
         raise UnsupportedError(f"the prefetch lead ({lead}) can't exceed the horizon ({horizon})")
@@ -74,7 +76,9 @@ def agree_horizon(spec: ModelSpec, playback: Playback) -> int:
             "this policy reads its previous action, and an ensembled action is none of its own"
         )
     if playback.ensemble is not None and not spec.continuous:
-        raise UnsupportedError("discrete or thresholded actions can't be averaged by ensembling")
+        raise UnsupportedError(
+            "discrete actions, thresholded ones and rotations can't be averaged by ensembling"
+        )
     return horizon
 
 
@@ -89,7 +93,9 @@ def _observation_problems(spec: ModelSpec, spaces: Spaces) -> Iterator[str]:
         bare = spaces.observations.get(UNNAMED) if key == spec.sole_key else None
         given = spaces.observations.get(key, bare)
         if given is None:
-            if not wanted.optional:
+            if wanted.optional:
+                check_spelling(key, spaces.observations.keys() - spec.observations.keys())
+            else:
                 yield f"the env has no observation {key!r}; policy.toml can name another in `from`"
         elif not wanted.fits(given.shape) and not (wanted.image and given.dtype.hasobject):
             yield f"observation {key!r} must be {wanted}, but the env's is {given}"

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from ..core.errors import InvalidInputError, nearest
+from ..core.errors import InvalidInputError, listed
 from ..core.specs import Array
 
 
@@ -72,8 +72,8 @@ def _find(name: str) -> Format:
     if re.fullmatch(r"euler_(?!.?(.)\1)([xyz]{3}|[XYZ]{3})", name):
         axes = name.removeprefix("euler_")
         return Format(3, lambda a: Rotation.from_euler(axes, a), lambda r: r.as_euler(axes))
-    choices = nearest(name, [*_FORMATS, "euler_xyz", "euler_XYZ"])
-    raise ValueError(f"unknown format {name!r}: {choices}, or Euler angles in another order")
+    choices = listed([*_FORMATS, "euler_xyz", "euler_XYZ"])
+    raise ValueError(f"unknown format {name!r}. It is one of {choices}, or another Euler order")
 
 
 def converter(source: str, target: str) -> tuple[int, int, Callable[[Array], Array]]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..core.checks import check_observations
-from ..core.errors import InvalidInputError
+from ..core.errors import InvalidInputError, PolicyError
 from ..core.nesting import to_tensors
 from ..core.rows import concatenate
 from ..core.specs import ModelSpec, Tensors
@@ -76,11 +76,15 @@ def record(
     elif pairs is not None or kept.exists():
         recorded = Pairs.load(pairs or kept)
     if recorded is not None:
-        recorded.verify(policy, profile)
+        try:
+            recorded.verify(policy, profile)
+        except PolicyError as error:
+            hint = f". If that is meant, record new pairs with --env or --pairs, or delete {kept}"
+            raise PolicyError(f"{error}{hint * (pairs is None)}") from None
         recorded.save(kept)
     opened.write_profile(profile, pairs=recorded is not None)
     count = 0 if recorded is None else len(recorded.steps)
-    show([f"wrote {opened.folder / PROFILE}: version {profile.version}, with {count} pairs"])
+    show([f"wrote {opened.folder / PROFILE} with {count} pairs"])
 
 
 class _Observations(StepHooks):

@@ -1,5 +1,7 @@
 """Checks a request against what a model reads, before any state is touched."""
 
+import difflib
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -63,6 +65,7 @@ def check_observations(
             values = given.get(UNNAMED)
         if values is None:
             if tensor.optional:
+                check_spelling(key, given.keys() - spec.observations.keys())
                 continue
             came = "one array with no name" if UNNAMED in given else listed(given)
             raise InvalidInputError(
@@ -78,6 +81,15 @@ def check_observations(
             )
         checked[key] = values
     return checked
+
+
+def check_spelling(optional: str, unread: Iterable[str]) -> None:
+    """Refuses a key that was likely meant for an optional one, whose default would hide that."""
+    alike = [key for key in unread if abs(len(key) - len(optional)) <= 1]
+    if alike and (close := difflib.get_close_matches(optional, alike, n=1, cutoff=0.9)):
+        raise InvalidInputError(
+            f"observation {close[0]!r} isn't read, but the optional {optional!r} is. Rename it"
+        )
 
 
 def has_repeats(episodes: Array) -> bool:
@@ -105,13 +117,15 @@ def nan_faults(request: PredictRequest) -> list[RowFault]:
 
     The outputs wouldn't tell: a ReLU or an argmax turns NaN into an ordinary number.
     """
-    keys = _nan_rows(request.observations)
+    found = {row: f"{_name(key)} holds NaN" for row, key in _nan_rows(request.observations).items()}
     if request.history is not None and (past := _nan_rows(request.history.observations)):
         owners = request.history.owners()
-        keys |= {int(owners[row]): key for row, key in past.items()}
-    return [
-        RowFault(row, InvalidInputError(f"{_name(keys[row])} holds NaN")) for row in sorted(keys)
-    ]
+        for row, key in reversed(past.items()):
+            step = request.history.steps[row]
+            found[int(owners[row])] = (
+                f"{_name(key)} held NaN at step {step}, which its history needs"
+            )
+    return [RowFault(row, InvalidInputError(found[row])) for row in sorted(found)]
 
 
 def _nan_rows(observations: Tensors) -> dict[int, str]:

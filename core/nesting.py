@@ -73,5 +73,7 @@ def to_array(key: str, value: Any, *, add_row_axis: bool = False) -> Array:
     try:
         values = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise InvalidInputError(f"observation {key!r} isn't an array: {error}") from None
+        paired = isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], dict)
+        why = "it looks like the (observation, info) that reset returns" if paired else error
+        raise InvalidInputError(f"observation {key!r} isn't an array: {why}") from None
     return values[None] if add_row_axis else values

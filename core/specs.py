@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from numbers import Integral, Real
+from types import NoneType
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -110,6 +112,11 @@ class Playback:
     """Average every chunk that covers a step, the i-th oldest with weight exp(-ensemble * i)."""
 
     def __post_init__(self) -> None:
+        for name, kind in (("horizon", Integral), ("prefetch", Integral), ("ensemble", Real)):
+            value = getattr(self, name)
+            if isinstance(value, bool) or not isinstance(value, kind | NoneType):
+                wanted = "a decay, such as 0.01, or None" if kind is Real else "a whole number"
+                raise InvalidInputError(f"{name} must be {wanted}, not {value!r}")
         if self.horizon is not None and not 1 <= self.horizon < 2**31:
             raise InvalidInputError(f"horizon must be a number of frames, not {self.horizon}")
         if not 0 <= self.prefetch < 2**31:

@@ -3,6 +3,7 @@
 import contextlib
 import uuid
 from collections.abc import AsyncGenerator, Sequence
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, Self, TypedDict, Unpack
 
@@ -207,13 +208,9 @@ async def connect_async(
 def _seeds(seeds: ArrayLike | None, lanes: Array) -> Array | None:
     if seeds is None:
         return None
-    values, count = np.asarray(seeds), np.count_nonzero(lanes)
-    if (
-        values.shape not in ((count,), lanes.shape)
-        or values.dtype.kind not in "iu"
-        or values.min() < 0
-    ):
-        raise InvalidInputError(
-            f"expected {count} seeds from 0 to 2^64 - 1, got {describe(values.dtype, values.shape)}"
-        )
+    # As Python's integers, since NumPy makes floats of a list that spans 2^63.
+    values, count = np.asarray(seeds, object), np.count_nonzero(lanes)
+    whole = all(isinstance(seed, Integral) and 0 <= int(seed) < 2**64 for seed in values.flat)
+    if not whole or values.shape not in ((count,), lanes.shape):
+        raise InvalidInputError(f"expected {count} seeds from 0 to 2^64 - 1, got {str(seeds)[:80]}")
     return (values[lanes] if values.shape == lanes.shape else values).astype(np.uint64)

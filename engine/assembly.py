@@ -11,7 +11,7 @@ from ..adapters.bundle import MANIFEST, PAIRS, Bundle, Profile, names_factory
 from ..adapters.manifest import Manifest
 from ..adapters.plan import Plan, Signature
 from ..core.errors import PolicyError
-from ..core.factories import explain, import_factory
+from ..core.factories import claim_modules, explain, import_factory
 from ..core.model import RuntimeModel
 from ..core.specs import ModelSpec
 from .forward import Forward
@@ -56,11 +56,14 @@ def load_bundle(
     except PolicyError as error:
         raise PolicyError(f"{bundle.folder / MANIFEST}: {error}") from None
     findings: dict[str, Any] = {"source": bundle.manifest.model, **forward.findings}
+    if not bundle.on_disk and (bundle.folder / MANIFEST).exists():
+        ignored = f"The {MANIFEST} beside this model is not applied. To apply it, name its folder."
+        findings["notes"] = [ignored, *findings["notes"]]
     findings |= {"plan": plan.describe(), "profile": msgspec.to_builtins(profile)}
     spec = replace(
         plan.spec,
         reproducible=forward.reproducible,
-        # A Python model's code isn't among the hashed files.
+        # A Python model can import code, and read weights, from anywhere.
         version=None if bundle.is_python else profile.version,
         findings=findings,
     )
@@ -81,6 +84,7 @@ def _profile(bundle: Bundle, model_files: Sequence[str], *, check: bool) -> Prof
 def _python_forward(bundle: Bundle) -> tuple[Forward, Signature]:
     if all(declared.state is not None for declared in bundle.manifest.inputs.values()):
         raise PolicyError(f"{bundle.folder / MANIFEST}: a Python model needs its [inputs] declared")
+    claim_modules(bundle.folder)
     forward = PythonForward(_make(bundle.manifest.model, bundle.folder), bundle.manifest)
     return forward, forward.signature()
 

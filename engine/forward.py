@@ -7,6 +7,10 @@ from typing import Any
 from ..core.episodes import Cells
 from ..core.specs import Array, Tensors
 
+CHUNK_OUTPUT = "action_chunk"
+ACTION_NAMES = (CHUNK_OUTPUT, "actions", "action", "output")
+"""An output with one of these names is the action. The first that a model has wins."""
+
 
 class Forward(abc.ABC):
     batched: bool

@@ -51,6 +51,8 @@ class Pairs:
         ((count,),) = lengths
         arrays = {"step": np.arange(count), "seed": np.zeros(count)} | arrays
         steps, seeds = arrays["step"], arrays["seed"]
+        if {steps.dtype.kind, seeds.dtype.kind} - {*"iuf"}:
+            raise PolicyError(f"{path}: `step` and `seed` must be numbers")
         if (
             steps.ndim > 1
             or seeds.ndim > 1

@@ -11,9 +11,7 @@ from ..core.episodes import Cells, CellStore
 from ..core.errors import BrokenReplyError, PolicyError, listed
 from ..core.replies import non_finite_rows
 from ..core.specs import UNNAMED, Array, Tensors, TensorSpec, describe
-from .forward import Forward
-
-CHUNK_OUTPUT = "action_chunk"
+from .forward import ACTION_NAMES, CHUNK_OUTPUT, Forward
 
 
 class PythonForward(Forward):
@@ -70,7 +68,10 @@ class PythonForward(Forward):
         given = {name: values.copy() for name, values in inputs.items()}
         if cells is not None:
             given |= {name: store.read(cells) for name, (_, store) in self._state.items()}
-        returned = self._model(given[UNNAMED] if given.keys() == {UNNAMED} else given)
+        try:
+            returned = self._model(given[UNNAMED] if given.keys() == {UNNAMED} else given)
+        except SystemExit as request:  # It would end the server, and every other model with it.
+            raise RuntimeError(f"the model called sys.exit({request.code!r})") from request
         named = returned if isinstance(returned, Mapping) else {UNNAMED: returned}
         outputs = {str(name): _checked(values, num_rows) for name, values in named.items()}
 
@@ -82,7 +83,8 @@ class PythonForward(Forward):
 
     def _actions(self, outputs: Tensors, state: Tensors) -> Tensors:
         declared = self._manifest.action
-        names = [declared.output] if declared.output else [n for n in outputs if n not in state]
+        named = [declared.output] if declared.output else [n for n in ACTION_NAMES if n in outputs]
+        names = named[:1] or [name for name in outputs if name not in state]
         chunked = names == [CHUNK_OUTPUT] if declared.chunk is None else declared.chunk
         actions = {name if len(names) > 1 else UNNAMED: _pick(outputs, name) for name in names}
         if not actions or (chunked and any(values.ndim < 2 for values in actions.values())):

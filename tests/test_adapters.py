@@ -145,7 +145,7 @@ async def test_a_choice_is_drawn_as_the_outputs_meaning_says(bundle, kind):
         ("[acton]\nscale = 1", "unknown key 'acton' at the top: did you mean 'action'"),
         (PART + 'start = "zero"\nhistory = 2', "can't be 'zero': did you mean 'zeros'"),
         ('[[inputs.observations.parts]]\nfrom = "x"', "the model has no 'observations'.*'obs'"),
-        (PART + "size = 3", r"the parts make 3 = 3 values, but the model takes \[4\]"),
+        (PART + "size = 3", r"the parts make 3 values, but the model takes \[4\]"),
         (PART + "scale = [1, 2]", r"parts\[0\].scale: expected one number or 4, got 2"),
         (PART + 'scale = "2"', "Expected `float | array`, got `str`"),
         (PART + "scale = nan", "finite"),
@@ -158,6 +158,13 @@ async def test_a_choice_is_drawn_as_the_outputs_meaning_says(bundle, kind):
             "did you mean 'observation.state'",
         ),
         (PART + 'size = 4\nrotation = {from = "quat", to = "gravity"}', "unknown format 'quat'"),
+        (
+            '[[inputs.observation.state.parts]]\nfrom = "x"',
+            "inputs.observation.state.*needs quotes",
+        ),
+        ('[inputs.obs.parts]\nfrom = "x"', r"start each part with \[\[inputs.obs.parts"),
+        (PART + 'normalize = "mean_std"', "normalize must be a table, with the keys 'method'"),
+        (PART + "image = {range = [0, 1]}", "image needs 'model_layout'"),
         ("horizon = 2", "more than the model's chunk of 1"),
         ("[action]\nplace = [0, 1, 1, 2]", "each of 0 to 3 once"),
         ('profile.output.kind = "logits"', "choose"),
@@ -285,3 +292,26 @@ def test_a_zero_quaternion_is_the_rows_own_error(bundle):
     policy = bundle(PART + 'size = 4\nrotation = {from = "quat_xyzw", to = "gravity"}', 3)
     with pytest.raises(InvalidInputError, match="quaternion"):
         play(policy, [np.zeros(4)])
+
+
+def test_a_key_that_was_meant_for_an_optional_one_is_refused(bundle):
+    policy = bundle(
+        PART + 'size = 1\n[[inputs.obs.parts]]\nfrom = "command"\nsize = 1\ndefault = 0', 2
+    )
+    with pytest.raises(InvalidInputError, match="'commands' isn't read"):
+        play(policy, [{"x": [1], "commands": [1]}])
+    with pytest.raises(InvalidInputError, match="'commands' isn't read"):
+        connection(policy, observation_space=Dict(x=Box(0, 1, (1,)), commands=Box(0, 1, (1,))))
+
+
+def test_rotations_arent_ensembled_and_a_flag_is_no_decay(bundle):
+    policy = bundle('action.rotation = {from = "axis_angle", to = "quat_wxyz"}', 3)
+    with pytest.raises(UnsupportedError, match="can't be averaged"):
+        connection(policy, ensemble=0.0)
+    with pytest.raises(InvalidInputError, match="ensemble must be a decay"):
+        connection(policy, ensemble=False)
+
+
+def test_a_model_named_past_its_bundle_says_so(bundle, tmp_path):
+    bundle("action.scale = 2", 1)
+    assert "not applied" in load_policy(tmp_path / "policy.onnx").spec.findings["notes"][0]

@@ -94,11 +94,14 @@ def test_a_camera_that_is_flattened_by_a_constant_shape_is_batched(tmp_path):
 
 def test_attention_that_folds_the_batch_into_other_axes_is_batched(tmp_path):
     text = """(float[1, 3, 4] obs) => (float[1, 12] actions) {
-        t = Transpose <perm = [1, 0, 2]> (obs)  rows = Reshape(t, folded)  q = MatMul(rows, w)
+        u = Transpose <perm = [1, 0, 2]> (obs)  dims = Shape(u)  end = Mod(seven, four)
+        same = Slice(dims, zero, end)  t = Reshape(u, same)  rows = Reshape(t, folded)
+        q = MatMul(rows, w)
         h = Reshape(q, heads)  a = Transpose <perm = [1, 0, 2]> (h)
         b = Transpose <perm = [1, 2, 0]> (h)
         s = MatMul(a, b)  p = Softmax(s)  o = MatMul(p, a)  actions = Reshape(o, flat) }"""
     shapes = {"folded": [3, 4], "heads": [3, 2, 2], "flat": [1, 12]}
+    shapes |= {"zero": [0], "four": [4], "seven": [7]}
     path = write(tmp_path / "m.onnx", text, w=(4, 4), **{k: np.array(v) for k, v in shapes.items()})
     assert_as_alone(path, {"obs": [3, 4]})
 
@@ -107,6 +110,7 @@ def test_attention_that_folds_the_batch_into_other_axes_is_batched(tmp_path):
     ("body", "reason"),
     [
         ("m = ReduceMean(obs)  actions = Sub(obs, m)", "differs from single runs"),
+        ("m = ReduceMax(obs)  s = Max(m, high)  actions = Div(obs, s)", "beside a row of large"),
         ("actions = Softmax <axis = 0> (obs)", "don't give different values"),
         (
             "x = Concat <axis = 0> (obs, extra)  actions = ReduceMax <axes = [0]> (x)",
@@ -117,7 +121,9 @@ def test_attention_that_folds_the_batch_into_other_axes_is_batched(tmp_path):
 def test_a_graph_that_mixes_rows_is_served_row_by_row(tmp_path, body, reason):
     text = f"(float[1, 3] obs) => (float[1, 3] actions) {{ {body} }}"
     policy = assert_as_alone(
-        write(tmp_path / "m.onnx", text, extra=(1, 3)), {"obs": [3]}, batched=False
+        write(tmp_path / "m.onnx", text, extra=(1, 3), high=np.float32(100)),
+        {"obs": [3]},
+        batched=False,
     )
     assert reason in policy.spec.findings["batching"]
 

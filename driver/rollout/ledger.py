@@ -148,7 +148,8 @@ class Ledger:
             },
             "videos": sorted(header["videos"].values(), key=lambda video: video["index"]),
         }
-        return summary | {"notes": _notes(summary, policy_seeded=header["reproducible"])}
+        notes = _notes(summary, policy_seeded=header["reproducible"])
+        return summary | {"notes": [*notes, *policy["notes"]]}
 
 
 def _notes(summary: Mapping[str, Any], *, policy_seeded: bool) -> list[str]:

@@ -96,6 +96,7 @@ class Worker(Handle):
                 "version": spec.version,
                 "horizon": spec.horizon,
                 **{key: spec.findings.get(key) for key in ("source", "device", "threads")},
+                "notes": spec.findings.get("notes", []),
             },
             seeded=envs.seeded,
             reproducible=spec.reproducible,

@@ -8,10 +8,9 @@ import onnx
 from ...adapters.manifest import Input, Manifest, Part
 from ...core.errors import PolicyError, listed, nearest
 from ...core.specs import UNNAMED
-from ..python import CHUNK_OUTPUT
+from ..forward import ACTION_NAMES, CHUNK_OUTPUT
 from .graph import Port, dims, producers, real_inputs, sources
 
-_ACTION_NAMES = (CHUNK_OUTPUT, "actions", "action", "output")
 _ML_AGENTS_ACTIONS = ("continuous_actions", "discrete_actions")
 _STATE_WORDS = re.compile(
     r"([hc][xn]?|hidden|cell|recurrent|rnn|lstm|gru|memory|carry|states?|\d+)"
@@ -91,7 +90,7 @@ def _find_actions(inputs: list[str], outputs: list[str], state: set[str]) -> dic
     if len(found) > 1:
         return found
     others = [name for name in outputs if name not in state]
-    named = [*found.values(), *(name for name in _ACTION_NAMES if name in outputs)]
+    named = [*found.values(), *(name for name in ACTION_NAMES if name in outputs)]
     # Stable-Baselines3 leaves its outputs unnamed, and the action comes first.
     if named or len(others) == 1 or (others and inputs == ["input"]):
         return {UNNAMED: [*named, *others][0]}
@@ -106,8 +105,8 @@ def _find_state(inputs: list[str], outputs: list[str], manifest: Manifest) -> di
     state: dict[str, str] = {}
     for name in inputs:
         stem = _stem(name, _IN_WORDS)
-        # Unmarked, "state" is as likely the robot's, with a predicted next one beside the action.
-        if stem and stem in by_stem and name not in ("state", "states"):
+        # Unless marked "in", a state may be the robot's, with a predicted next one as an output.
+        if stem and stem in by_stem and ({*stem} - {"state", "states"} or "in" in name.lower()):
             state[name] = by_stem[stem]
     if len(state) == len(inputs):
         state.clear()

@@ -61,17 +61,30 @@ class Probes:
         `axes` gives each output's batch axis.
         """
         count, largest = len(self._inputs), 0.0
-        for rows in (range(count), range(count - 1, -1, -2), [count // 2]):
+        trials = [(range(count), False), (range(count - 1, -1, -2), False), ([count // 2], False)]
+        for rows, beside_outlier in (*trials, (range(count), True)):
+            inputs = self.batch(ports, [*rows, *[1] * beside_outlier])
+            if beside_outlier:
+                _make_last_row_an_outlier(inputs, ports)
             try:
-                outputs = batched.run(self.batch(ports, rows), [*axes])
+                outputs = batched.run(inputs, [*axes])
             except Exception as error:
+                if beside_outlier:
+                    continue  # It may be an illegal value, which is no fault of the batching.
                 raise UnprovenError(f"it fails at batch {len(rows)}: {brief(error)}") from None
             for name, axis in axes.items():
-                difference = self._difference(name, outputs[name], axis, rows)
-                if difference > tolerance:
+                got = outputs[name]
+                if beside_outlier:
+                    got = got.reshape(count + 1, -1)[:-1] if axis == 0 else np.delete(got, -1, axis)
+                if (difference := self._difference(name, got, axis, rows)) > tolerance:
+                    where = (
+                        "beside a row of large values"
+                        if beside_outlier
+                        else f"at batch {len(rows)}"
+                    )
                     raise UnprovenError(
-                        f"at batch {len(rows)}, {name!r} differs from single runs by "
-                        f"{difference:.2g} of its size"
+                        f"{where}, {name!r} differs from single runs "
+                        f"by {difference:.2g} of its size"
                     )
                 largest = max(largest, difference)
         return largest
@@ -104,6 +117,15 @@ class Probes:
         )
 
 
+def _make_last_row_an_outlier(inputs: Mapping[str, Array], ports: Sequence[Port]) -> None:
+    """Some graphs mix rows only past a threshold, as by clipping the whole batch's norm."""
+    for port in ports:
+        if port.dtype.kind == "f":
+            np.moveaxis(inputs[port.name], port.batch_axis or 0, 0)[-1:] *= min(
+                1e6, np.finfo(port.dtype).max / 100
+            )
+
+
 def _probe(port: Port, index: int, rng: np.random.Generator) -> Array:
     if port.dtype.kind != "f":
         values = rng.integers(256 if port.dtype == np.uint8 else 2, size=port.shape)
@@ -118,5 +140,5 @@ def _probe(port: Port, index: int, rng: np.random.Generator) -> Array:
 
 def brief(error: Exception) -> str:
     """The end of an ONNX Runtime error, which is where it says what is wrong."""
-    text = " ".join(str(error).split())
+    text = " ".join(str(error).split()).rpartition(" was false. ")[2]
     return text if len(text) <= 240 else "..." + text[-240:]

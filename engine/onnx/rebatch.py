@@ -17,12 +17,13 @@ _Targets = Mapping[int, tuple[int, ...]]
 """New target shapes, by the index of their Reshape node."""
 
 _TRIAL_BATCH = 7
+_INDEX_OPS = {"Add", "Concat", "Div", "Gather", "Identity", "Mod", "Mul", "Reshape", "Sub"}
 
 
 def rewrites(model: onnx.ModelProto, ports: list[Port]) -> Iterator[onnx.ModelProto]:
     """Candidates, likeliest first: the batch axis relabelled, then constant shapes opened too."""
     yield _rewritten(model, ports, "batch", {})
-    for targets in _reshape_targets(_without_weights(model), ports):
+    for targets in _reshape_targets(_folded(_without_weights(model)), ports):
         if targets:
             yield _rewritten(model, ports, "batch", targets)
 
@@ -118,3 +119,25 @@ def _without_weights(model: onnx.ModelProto) -> onnx.ModelProto:
             tensor.ClearField("raw_data")
             tensor.ClearField("float_data")
     return copy(model)  # Protobuf frees what was cleared only with the message that held it.
+
+
+def _folded(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Makes a Constant of each node that computes integers from constants, keeping its index.
+
+    Exporters leave such arithmetic on axes and sizes in the graph, and shape inference stops at it.
+    """
+    known: dict[str, onnx.TensorProto] = {}
+    for tensor in model.graph.initializer:
+        if tensor.data_type == tensor.INT64 and math.prod(tensor.dims) <= SMALL_TENSOR:
+            known[tensor.name] = tensor
+    for node in model.graph.node:
+        if node.op_type in _INDEX_OPS and known.keys() >= set(node.input):
+            from onnx.reference import ReferenceEvaluator  # Slow to import, and seldom needed.
+
+            feeds = {name: numpy_helper.to_array(known[name]) for name in node.input}
+            (value,) = ReferenceEvaluator(node).run(None, feeds)
+            tensor = numpy_helper.from_array(np.asarray(value))
+            node.CopyFrom(helper.make_node("Constant", [], node.output, value=tensor))
+        if node.op_type == "Constant" and node.attribute[0].t.data_type == onnx.TensorProto.INT64:
+            known[node.output[0]] = node.attribute[0].t
+    return model
