@@ -18,7 +18,7 @@ MANIFEST = "policy.toml"
 PROFILE = "profile.json"
 PAIRS = "pairs.npz"
 
-_FACTORY = re.compile(r"[\w.]+:[\w.]+")
+_FACTORY = re.compile(r"[\w.]+:(?!\d)[\w.]+")
 
 
 class Profile(Declarations, frozen=True, kw_only=True):

@@ -2,7 +2,7 @@
 
 from ..core.tokens import ADMIN_TOKEN_VARIABLE
 from ..driver.catalog import load_model, unload_model
-from .options import ServerOptions
+from .options import ServerOptions, default_alias
 from .output import show
 
 _LOADING = ServerOptions(timeout_s=600.0)
@@ -21,14 +21,16 @@ def load(
     Parameters
     ----------
     policy
-        NAME or ALIAS=NAME: an .onnx file or a bundle in the server's --models-dir.
+        NAME or ALIAS=NAME: an .onnx file or a bundle in the server's --models-dir. A name
+        with = in it needs an alias.
     server
         HOST:PORT, or several with commas between.
     replace
         Swap the alias's model. Running episodes finish on the old one.
     """
     alias, equals, name = policy.partition("=")
-    alias, name = (alias, name) if equals else (policy.removesuffix(".onnx"), policy)
+    if not equals:
+        alias, name = default_alias(policy.removesuffix(".onnx")), policy
     endpoint = options.endpoint(server, variable=ADMIN_TOKEN_VARIABLE)
     loaded = load_model(endpoint, alias, name, replace=replace)
     show(f"{model.alias} is version {model.version}" for model in loaded)

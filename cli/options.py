@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -67,6 +68,10 @@ class EnvOptions:
             for env in envs
             for task in self.task or [None]
         ]
+
+
+def default_alias(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_.-]", "_", name).lstrip(".-")[:64] or "policy"
 
 
 def _keyword(text: str) -> tuple[str, Any]:

@@ -9,7 +9,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from ..core.errors import InvalidInputError
+from ..core.errors import InvalidInputError, TooLargeError
 from ..driver.endpoint import is_url
 from ..driver.rollout import Settings, evaluate
 from ..driver.rollout.launchers import Launcher
@@ -69,7 +69,10 @@ def rollout(
             if settings.workers is None and launcher is None and not is_light(policy, device):
                 settings = replace(settings, workers=1)  # Each worker would load its own copy.
         display = stack.enter_context(contextlib.closing(Display(settings.out)))
-        summary = evaluate(tasks, source, settings, hooks=[display], launcher=launcher)
+        try:
+            summary = evaluate(tasks, source, settings, hooks=[display], launcher=launcher)
+        except TooLargeError as error:
+            raise TooLargeError(f"{error}. Fewer --lanes may fit") from None
     if not summary["complete"]:
         sys.exit(1)
 

@@ -1,6 +1,5 @@
 """motorpool serve"""
 
-import re
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -13,6 +12,7 @@ from ..engine import DeviceChoice, load_policy
 from ..engine.loading import needing_extra
 from ..service.limits import Limits
 from ..service.security import Address, Security, Tls
+from .options import default_alias
 
 _Secure = Parameter(group="Security")
 _DEFAULT_LIMITS = Limits()
@@ -110,4 +110,4 @@ def with_alias(argument: str) -> tuple[str, str]:
     name = path.stem if path.suffix in (".onnx", ".toml") else path.name
     if name in ("policy", "model"):
         name = path.parent.name or name
-    return re.sub(r"[^A-Za-z0-9_.-]", "_", name).lstrip(".-")[:64] or "policy", argument
+    return default_alias(name), argument

@@ -13,6 +13,8 @@ _bundle_modules: dict[str, Path] = {}
 
 def import_factory(name: str, folder: Path) -> Any:
     """What `module` or `module:attribute` names. `folder` is searched first, as by `python -m`."""
+    if ".py:" in name:
+        raise ImportError(f"name the module without .py, as in {name.replace('.py:', ':')}")
     if (place := str(folder.resolve())) not in sys.path:
         sys.path.insert(0, place)
     return pkgutil.resolve_name(name)

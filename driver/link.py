@@ -154,7 +154,9 @@ class Link(abc.ABC):
             case grpc.StatusCode.UNAUTHENTICATED:
                 return UnauthenticatedError(error.details())
             case _:
-                return self._gone(str(error.details()).rpartition(f"{self.address}: ")[2])
+                why = str(error.details()).rpartition(f"{self.address}: ")[2]
+                hung_up = "Socket closed" in why and not self._endpoint.tls
+                return self._gone(why + "; if it uses TLS, so must the client" * hung_up)
 
     def _late(self) -> MotorpoolError:
         return DeadlineExceededError(f"{self.address} didn't answer within the timeout")

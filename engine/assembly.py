@@ -28,7 +28,7 @@ def load(source: str | Path, device: DeviceChoice) -> RuntimeModel:
         return _load_factory(source)
     raise PolicyError(
         f"{str(source)!r} doesn't exist. A policy is an .onnx file, a folder with {MANIFEST}, "
-        "module:factory, or mock"
+        "module:factory, or mock. A server's address starts with grpc://"
     )
 
 

@@ -17,6 +17,6 @@ def test_a_recorded_bundle_of_format_1_still_proves_itself():
 def test_a_run_of_format_1_still_resumes(tmp_path):
     shutil.copytree(FORMATS / "run-1", out := tmp_path / "run")
     options = ("--policy", FORMATS / "bundle-1", "--episodes", 6, "--workers", 0, "--out", out)
-    motorpool("rollout", WALK, *options)
+    motorpool("rollout", WALK, *options, "--resume")  # The toy env's file may have been edited.
     assert outcomes(FORMATS / "run-1").items() < outcomes(out).items()
     assert "no difference" in motorpool("compare", FORMATS / "run-1", out)

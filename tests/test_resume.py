@@ -103,6 +103,33 @@ def test_an_episode_that_always_kills_its_worker_takes_no_other_with_it(tmp_path
     assert (sorted(outcomes(tmp_path)), summary_of(tmp_path)["errors"]) == ([0, 2, 3], 1)
 
 
+def test_a_stuck_episode_is_given_up_where_there_is_a_time_cap(tmp_path):
+    options = (
+        "--env-arg",
+        "trouble=hang",
+        "--env-arg",
+        "troubled=[1]",
+        "--max-episode-s",
+        0.5,
+        "--retries",
+        0,
+    )
+    shown = motorpool(
+        "rollout", WALK, "--policy", "mock", "--episodes", 4, "--out", tmp_path, *options, code=1
+    )
+    assert "stuck" in shown
+    assert 1 not in outcomes(tmp_path)
+
+
+def test_an_edited_env_resumes_only_when_vouched_for(tmp_path):
+    arguments = ("rollout", "mine:Walk", "--policy", "mock", "--out", "run", "--workers", 0)
+    (tmp_path / "mine.py").write_text("from tests.support import toys\nclass Walk(toys.Walk): ...")
+    motorpool(*arguments, cwd=tmp_path)
+    (tmp_path / "mine.py").write_text("from tests.support import toys\nclass Walk(toys.Walk): pass")
+    assert "has changed since the run began" in motorpool(*arguments, cwd=tmp_path, code=1)
+    motorpool(*arguments, "--resume", cwd=tmp_path)
+
+
 def test_another_run_in_the_same_folder_is_refused_with_the_difference(models, finished, tmp_path):
     shutil.copytree(finished, out := tmp_path / "run")
     before = {path.name: path.read_bytes() for path in out.iterdir()}

@@ -300,3 +300,33 @@ def test_the_command_writes_tasks_trajectories_videos_and_a_report(tmp_path):
     assert "<script" not in report
     assert "&lt;script&gt;alert(1)" in report
     assert report.count("data:video/mp4;base64") == len(failures)
+
+
+class Altered(gymnasium.Wrapper):
+    def __init__(self, alter):
+        super().__init__(toys.Walk())
+        self._alter = alter
+
+    def step(self, action):
+        return self._alter(*super().step(action))
+
+
+def test_a_broken_env_or_an_outage_is_never_scored():
+    summary, _ = run(lambda: Altered(lambda *_: 1 / 0), episodes=3)
+    assert (summary["episodes"], summary["errors"]) == (0, 3)
+    summary, _ = run(Task(toys.Walk, {"trouble": "outage", "troubled": [1]}), episodes=3)
+    assert (summary["episodes"], summary["errors"], summary["failed_by_error"]) == (2, 1, 0)
+    with pytest.raises(InvalidInputError, match="as in Gymnasium"):
+        run(lambda: Altered(lambda *returned: returned[:4]))
+
+
+@pytest.mark.parametrize("value", [np.nan, "False", 0.25, {"task": False}])
+def test_success_is_never_guessed(value):
+    with pytest.raises(InvalidInputError, match="must be a bool"):
+        run(lambda: Altered(lambda *returned: (*returned[:4], {"success": value})))
+
+
+def test_an_env_that_draws_from_a_global_generator_is_reported():
+    summary, _ = run(lambda: Altered(lambda seen, _, *rest: (seen, np.random.random(1), *rest)))
+    assert (summary["seeded"], summary["reproducible"]) == (False, False)
+    assert run(toys.Walk)[0]["reproducible"]

@@ -82,6 +82,8 @@ def test_a_difference_is_found_task_by_task_and_luck_is_not_called_one(tmp_path)
     )
     assert [task.success.verdict for task in broken.by_task.values()] == ["no difference", "worse"]
     assert "differ in tasks" in broken.caveats[0]
+    changed = broken.by_task["changed"]
+    assert (changed.error_free.verdict, changed.returns.pairs) == ("worse", 10)
     jostled = compare(a, rolled_out(tmp_path / "c", tasks(limit=1.9), episodes=30))
     assert jostled.by_task["changed"].returns.verdict == "no clear difference"
 

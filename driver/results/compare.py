@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -27,8 +27,12 @@ class Difference:
 
 @dataclass(frozen=True)
 class Differences:
-    returns: Difference
+    pairs: int
+    returns: Difference | None
+    """Over the pairs that no error cut short. Where rewards are negative, a crash would win."""
     success: Difference | None
+    error_free: Difference | None
+    """The share of episodes that no error ended. None if that is all of them."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,7 @@ def compare(folder_a: str | Path, folder_b: str | Path) -> Comparison:
     if not len(in_a):
         raise InvalidInputError(
             f"{folder_a} and {folder_b} have no episode with the same task and seed. "
-            "Roll both out with the same tasks and --seed"
+            "Roll both out with the same tasks, in the same order, and the same --seed"
         )
     tasks = in_a % len(a.tasks)
     by_task = {
@@ -77,16 +81,20 @@ def _pairs(run_a: Run, a: Scores, run_b: Run, b: Scores) -> tuple[Array, Array]:
 
 
 def _differences(a: Scores, in_a: Array, b: Scores, in_b: Array) -> Differences:
-    before, after = a.returns[in_a], b.returns[in_b]
-    returns = _difference(before, after, mean_interval(after - before))
-    judged = a.with_success()[in_a] & b.with_success()[in_b]
-    if not judged.any():
-        return Differences(returns, None)
-    before, after = a.succeeded[in_a[judged]], b.succeeded[in_b[judged]]
-    gained, lost = int((after & ~before).sum()), int((before & ~after).sum())
+    whole_a, whole_b = ~np.isin(in_a, list(a.errored)), ~np.isin(in_b, list(b.errored))
+    whole, judged = whole_a & whole_b, a.with_success()[in_a] & b.with_success()[in_b]
+    before, after = a.returns[in_a[whole]], b.returns[in_b[whole]]
     return Differences(
-        returns, _difference(before, after, paired_rate_interval(gained, lost, len(before)))
+        len(in_a),
+        _difference(before, after, mean_interval(after - before)) if whole.any() else None,
+        _rates(a.succeeded[in_a[judged]], b.succeeded[in_b[judged]]) if judged.any() else None,
+        None if whole.all() else _rates(whole_a, whole_b),
     )
+
+
+def _rates(before: Array, after: Array) -> Difference:
+    gained, lost = int((after & ~before).sum()), int((before & ~after).sum())
+    return _difference(before, after, paired_rate_interval(gained, lost, len(before)))
 
 
 def _difference(before: Array, after: Array, interval: Interval | None) -> Difference:
@@ -100,15 +108,23 @@ def _difference(before: Array, after: Array, interval: Interval | None) -> Diffe
 def _caveats(run_a: Run, a: Scores, run_b: Run, b: Scores) -> list[str]:
     plan_a, plan_b = run_a.header["plan"], run_b.header["plan"]
     caveats = [
-        f"The runs differ in {key}: {value} in A, {plan_b.get(key)} in B."
+        f"The runs differ in {key}: {_shown(value)} in A, {_shown(plan_b.get(key))} in B."
         for key, value in plan_a.items()
         if key != "seed" and value != plan_b.get(key)
     ]
     for name, run, scores in (("A", run_a, a), ("B", run_b, b)):
         if not scores.scored.all():
             caveats.append(f"{name} is unfinished, so its short episodes may be over-represented.")
-        if not run.header.get("seeded", True):
+        if timed_out := scores.capped["time"]:
             caveats.append(
-                f"{name}'s env has no seed for each episode, so pairs don't share a start."
+                f"The time cap cut {timed_out:,} of {name}'s episodes, as the load decided."
             )
+        if not run.header["seeded"]:
+            caveats.append(f"{name}'s env isn't fixed by each episode's seed, so pairs share less.")
     return caveats
+
+
+def _shown(value: Any) -> str:
+    if not isinstance(value, list):
+        return str(value)
+    return ", ".join(f"{task['env']} {task['kwargs'] or ''}".strip() for task in value)

@@ -28,6 +28,7 @@ class Scores:
         self.succeeded = np.zeros(num_episodes, bool)
         self.errored: set[int] = set()
         self.causes = Counter[str]()
+        self.capped = Counter[str]()
         self.missed_deadlines = 0
 
     def add(self, result: EpisodeResult) -> None:
@@ -36,6 +37,8 @@ class Scores:
         self.returns[index], self.steps[index] = result.total_reward, result.steps
         self.judged[index], self.succeeded[index] = result.success is not None, bool(result.success)
         self.missed_deadlines += result.missed_deadlines
+        if result.capped is not None:
+            self.capped[result.capped] += 1
         if result.error is not None:
             self.errored.add(index)
             count_cause(self.causes, result.error)

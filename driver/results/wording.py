@@ -27,7 +27,7 @@ def success_rate(scores: Mapping[str, Any]) -> str:
 
 
 def describe_comparison(comparison: Comparison) -> list[str]:
-    lines = [f"{comparison.overall.returns.pairs:,} episodes paired by seed."]
+    lines = [*comparison.caveats, f"{comparison.overall.pairs:,} episodes paired by seed."]
     lines += _describe(comparison.overall)
     if len(comparison.by_task) > 1:
         for task, differences in comparison.by_task.items():
@@ -35,7 +35,7 @@ def describe_comparison(comparison: Comparison) -> list[str]:
     for name, alone in (("A", comparison.only_in_a), ("B", comparison.only_in_b)):
         if alone:
             lines.append(f"{len(alone):,} of {name}'s episodes had no partner: {ranges(alone)}.")
-    return lines + comparison.caveats
+    return lines
 
 
 def ranges(indices: Sequence[int]) -> str:
@@ -45,9 +45,17 @@ def ranges(indices: Sequence[int]) -> str:
 
 
 def _describe(differences: Differences) -> list[str]:
-    lines = [_sentence("Return", differences.returns, 1, "")]
-    if differences.success is not None:
-        lines.insert(0, _sentence("Success rate", differences.success, 100, "%"))
+    lines: list[str] = []
+    for what, difference, scale, unit in (
+        ("Episodes without an error", differences.error_free, 100, "%"),
+        ("Success rate", differences.success, 100, "%"),
+        ("Return", differences.returns, 1, ""),
+    ):
+        if difference is not None:
+            some = f", over {difference.pairs:,} of the pairs" * (
+                difference.pairs < differences.pairs
+            )
+            lines.append(_sentence(what + some, difference, scale, unit))
     return lines
 
 

@@ -26,12 +26,18 @@ class Attempts:
         self.setbacks = Counter[str]()
         """Every cause so far, whether or not its episode has since been scored."""
 
-    def judge(self, setback: Setback, *, reproducible: bool) -> EpisodeResult | None:
-        """The failed episode, if its error has recurred: at the same step, if reproducible."""
+    def judge(
+        self, setback: Setback, *, reproducible: bool, env_works: bool
+    ) -> EpisodeResult | None:
+        """The failed episode, if its error has recurred: at the same step, if reproducible.
+
+        An env that raises at its first step is just broken, unless other episodes have finished.
+        """
         result = setback.result
         error = (setback.kind, result.steps if reproducible else 0)
         past = self._troubled.get(result.number)
-        if setback.blame == "episode" and past is not None and past.own_error == error:
+        own = setback.blame == "episode" and (env_works or result.steps > 0 or not setback.in_env)
+        if own and past is not None and past.own_error == error:
             return result
         self.charge(result.number, setback.blame, str(result.error))
         if setback.blame == "episode":

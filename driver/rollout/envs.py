@@ -1,10 +1,14 @@
 """What the rollout loop needs of a group's envs, however they are vectorised."""
 
 import abc
+import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
+from ...core.errors import InvalidInputError
 from ...core.specs import Tensors
 
 
@@ -63,5 +67,20 @@ def success_of(info: Mapping[str, Any], so_far: bool | None) -> bool | None:
     goal-conditioned envs. With neither, it stays unknown.
     """
     if info.get("success") is not None:
-        return bool(so_far or info["success"])
-    return so_far if info.get("is_success") is None else bool(info["is_success"])
+        return _flag(info, "success") or bool(so_far)
+    return so_far if info.get("is_success") is None else _flag(info, "is_success")
+
+
+def _flag(info: Mapping[str, Any], key: str) -> bool:
+    value = np.asarray(info[key])
+    if value.size != 1 or value.item() not in (0, 1):
+        raise InvalidInputError(
+            f"the env's info[{key!r}] must be a bool, 0 or 1, not {info[key]!r}"
+        )
+    return bool(value)
+
+
+def global_randomness() -> object:
+    """Changes whenever the shared generators of NumPy or Python are seeded or drawn from."""
+    state: Any = np.random.get_state()
+    return state[1].tobytes(), state[2], random.getstate()

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -83,6 +84,10 @@ async def evaluate_async(
 def _source(policy: Policy) -> PolicySource:
     if isinstance(policy, PolicySource):
         return policy
+    if isinstance(policy, Path) or (isinstance(policy, str) and Path(policy).exists()):
+        raise InvalidInputError(
+            f"to run {policy} in each worker, pass functools.partial(load_policy, path)"
+        )
     if isinstance(policy, str):
         return Served(policy, Endpoint.parse(policy))
     if isinstance(policy, Endpoint):
@@ -180,8 +185,14 @@ class _Evaluation:
 
     def _score(self, report: Report) -> None:
         header = self._ledger.header
+        header["seeded"] &= not report.unseeded
         exact = header["seeded"] and header["reproducible"] and header["policy"]["device"] != "cuda"
-        judged = (self._attempts.judge(setback, reproducible=exact) for setback in report.setbacks)
+        scores = self._ledger.scores
+        works = bool(report.setbacks) and int(scores.scored.sum()) > len(scores.errored)
+        judged = (
+            self._attempts.judge(setback, reproducible=exact, env_works=works)
+            for setback in report.setbacks
+        )
         results = [*report.results, *filter(None, judged)]
         self._ledger.add(results, report.files)
         for result in results:

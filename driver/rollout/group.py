@@ -6,8 +6,8 @@ import itertools
 import math
 import re
 import time
-from collections.abc import Iterator, Sequence
-from typing import Literal
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
@@ -21,12 +21,13 @@ from ..results.records import EpisodeResult
 from ..scheduling import OnLoop
 from ..spaces import assemble, to_specs
 from ..stepper import Stepper
-from .envs import Envs, Stepped, success_of
+from .envs import Envs, Stepped, global_randomness, success_of
 from .hooks import EpisodeInfo, Step
 from .journal import Journal
 from .messages import Blame, Job, Setback, WorkerLostError
 
 _Cap = Literal["steps", "time"]
+_T = TypeVar("_T")
 _MAX_FAILED_RESETS = 8
 
 
@@ -60,6 +61,7 @@ class Group:
         self._missed = np.zeros(envs.size, np.int64)
         self._started_at = np.zeros(envs.size)
         self._success: list[bool | None] = [None] * envs.size
+        self._calls = 0
         self._has_free_lanes = True
         self._next_tick: float | None = None
 
@@ -90,9 +92,8 @@ class Group:
         return bool(self._playing)
 
     def _start(self, lanes: list[int], indices: list[int]) -> Exception | None:
-        seeds, start = [self._settings.seed + index for index in indices], time.perf_counter()
-        crashes = self._envs.reset(lanes, seeds)
-        self._journal.add_env_time(time.perf_counter() - start)
+        seeds = [self._settings.seed + index for index in indices]
+        crashes = self._in_envs(self._envs.reset, lanes, seeds)
         self._stepper.start(self._mask(lanes), np.array(seeds, np.uint64))
         self._missed[lanes], self._started_at[lanes] = 0, time.perf_counter()
         for lane, index, seed in zip(lanes, indices, seeds, strict=True):
@@ -107,6 +108,17 @@ class Group:
             self._set_back(lane, blame, f"the env's reset raised {explain(error)}", begun=False)
         return next(iter(crashes.values()), None)
 
+    def _in_envs(self, call: Callable[[list[int], Any], _T], lanes: list[int], values: Any) -> _T:
+        """Times a reset or step. Now and then it checks for randomness that lanes would share."""
+        self._calls += 1
+        watched = global_randomness() if self._calls & (self._calls - 1) == 0 else None
+        start = time.perf_counter()
+        result = call(lanes, values)
+        self._journal.add_env_time(time.perf_counter() - start)
+        if watched is not None and watched != global_randomness():
+            self._journal.report.unseeded = True
+        return result
+
     async def _pace(self, period_s: float) -> None:
         now = time.perf_counter()
         if self._next_tick is None or now > self._next_tick:
@@ -117,10 +129,8 @@ class Group:
         self._next_tick += period_s
 
     def _advance(self, actions: Tensors) -> None:
-        lanes, start = self._lanes, time.perf_counter()
-        stepped = self._envs.step(lanes, actions)
-        now = time.perf_counter()
-        self._journal.add_env_time(now - start)
+        lanes = self._lanes
+        stepped = self._in_envs(self._envs.step, lanes, actions)
         self._journal.report.effort.steps += len(lanes)
 
         if stepped.crashes or not math.isfinite(sum(stepped.rewards)):
@@ -132,16 +142,17 @@ class Group:
             if "success" in info or "is_success" in info:
                 self._success[lane] = success_of(info, self._success[lane])
 
-        caps = self._caps(now)
+        caps = self._caps()
         if self._job.hooks:
             self._call_step_hooks(lanes, actions, stepped, caps)
         if caps or any(stepped.terminated) or any(stepped.truncated):
             self._end_those_done(lanes, stepped, caps)
 
-    def _caps(self, now: float) -> dict[int, _Cap]:
+    def _caps(self) -> dict[int, _Cap]:
         """The lanes that have reached one of the run's own caps."""
         caps: dict[int, _Cap] = {}
         if (limit := self._settings.max_episode_s) is not None:
+            now = time.perf_counter()
             caps |= {lane: "time" for lane in self._lanes if now - self._started_at[lane] >= limit}
         if (limit := self._settings.max_steps) is not None and max(self._steps) >= limit:
             caps |= {lane: "steps" for lane in self._lanes if self._steps[lane] >= limit}
@@ -180,8 +191,13 @@ class Group:
         blame = "shared" if self._envs.in_waves and len(lanes) > 1 else "episode"
         for lane, reward in zip(lanes, stepped.rewards, strict=True):
             if (error := stepped.crashes.get(lane)) is not None:
+                outage = isinstance(error, OSError | MemoryError)  # As of a remote simulator.
                 self._set_back(
-                    lane, blame, f"the env raised {explain(error)}", type(error).__name__
+                    lane,
+                    "infrastructure" if outage else blame,
+                    f"the env raised {explain(error)}",
+                    type(error).__name__,
+                    in_env=True,
                 )
             elif not math.isfinite(reward):
                 self._set_back(lane, "episode", "the env's reward isn't finite", "reward")
@@ -198,10 +214,17 @@ class Group:
         )
 
     def _set_back(
-        self, lane: int, blame: Blame, cause: str, kind: str = "", *, begun: bool = True
+        self,
+        lane: int,
+        blame: Blame,
+        cause: str,
+        kind: str = "",
+        *,
+        begun: bool = True,
+        in_env: bool = False,
     ) -> None:
         result = self._result(lane, False, False, None)._replace(success=False, error=cause)
-        self._journal.report.setbacks.append(Setback(result, blame, kind))
+        self._journal.report.setbacks.append(Setback(result, blame, kind, in_env=in_env))
         self._free([lane], begun=begun)
 
     def _result(

@@ -37,13 +37,18 @@ class Ledger:
             "seeded": True,
             "reproducible": True,
         }
-        self.header |= {"videos": {}, "effort": {}}
+        self.header |= {"env_code": {}, "videos": {}, "effort": {}}
         self.scores = Scores(names, planned)
         self.begun = False
         self.folder = None if settings.out is None else Folder(Path(settings.out))
         try:
             if self.folder is not None and (earlier := self.folder.earlier()) is not None:
                 self._refuse_differences(earlier.header["plan"], plan)
+                if not settings.resume and any("<" in task["env"] for task in described):
+                    raise InvalidInputError(
+                        "a lambda or a nested function may make another env than it did for "
+                        f"{settings.out}. If it doesn't, set resume"
+                    )
                 self.scores = earlier.scores(planned)
                 self.header = earlier.header | {"episodes": planned}
         except BaseException:
@@ -64,7 +69,14 @@ class Ledger:
                     f"{self._policy} has no content hash, so it may have changed since "
                     f"{self._settings.out} was begun. If it hasn't, pass --resume"
                 )
+        code = self.header["env_code"]
+        if code.get(opened.task, opened.env_code) != opened.env_code and not self._settings.resume:
+            raise InvalidInputError(
+                f"the file that defines {opened.task} has changed since the run began. "
+                "If the env still behaves the same, pass --resume"
+            )
         before = dict(self.header)
+        self.header["env_code"] = code | {opened.task: opened.env_code}
         self.header["policy"], self.header["versions"] = policy, opened.versions
         self.header["seeded"] &= opened.seeded
         self.header["reproducible"] &= opened.reproducible
@@ -129,11 +141,15 @@ class Ledger:
             "failed_by_error": len(scores.errored),
             "failure_causes": scores.causes,
             "setbacks": setbacks,
+            "capped": scores.capped,
             "missed_deadlines": scores.missed_deadlines,
             "steps_per_s": effort.steps / effort.elapsed_s if effort.elapsed_s else 0.0,
             "mean_batch_rows": effort.batch_rows / (effort.requests or 1),
             "seeded": header["seeded"],
-            "reproducible": header["seeded"] and header["reproducible"],
+            "reproducible": header["seeded"]
+            and header["reproducible"]
+            and not scores.capped["time"]
+            and all(video["matches"] for video in header["videos"].values()),
             "tasks": scores.by_task(),
             "time": {key: value for key, value in asdict(effort).items() if key.endswith("_s")},
             "provenance": {
@@ -149,28 +165,53 @@ class Ledger:
             "videos": sorted(header["videos"].values(), key=lambda video: video["index"]),
         }
         notes = _notes(summary, policy_seeded=header["reproducible"])
-        return summary | {"notes": [*notes, *policy["notes"]]}
+        return summary | {"notes": [*notes, *self._missing_files(), *policy["notes"]]}
+
+    def _missing_files(self) -> list[str]:
+        notes: list[str] = []
+        if (self._settings.video or "").startswith("failures") and not len(self.scores.failures()):
+            notes.append("No episode is known to have failed, so there is no video of one.")
+        if self._settings.trajectories and self.folder is not None:
+            saved = sum(1 for _ in self.folder.path.glob("trajectories/*.npz"))
+            if lacking := max(int(self.scores.scored.sum()) - saved, 0):
+                notes.append(
+                    f"{lacking:,} episodes were scored earlier, without their trajectories."
+                )
+        return notes
 
 
 def _notes(summary: Mapping[str, Any], *, policy_seeded: bool) -> list[str]:
     """What a reader must know before trusting the figures."""
     scored, judged = summary["episodes"], summary["success_episodes"]
-    notes = {
-        f"Unfinished: {scored:,} of {summary['planned']:,} episodes are scored, and short ones "
-        "tend to finish first. The same command resumes a run that has a folder.": not summary[
-            "complete"
-        ],
-        "This vector env takes no seed for each episode, so results depend on the lanes and "
-        "workers.": not summary["seeded"],
-        "No seed fixes the policy's noise, so results aren't reproducible.": not policy_seeded,
-        f"The env reported success or failure in only {judged:,} of {scored:,} episodes, and the "
-        "rate is over those.": 0 < judged < scored,
-        f"{summary['missed_deadlines']:,} actions came after their deadline.": summary[
-            "missed_deadlines"
-        ],
-    }
+    timed_out, late = summary["capped"]["time"], summary["missed_deadlines"]
+    notes = [
+        (
+            not summary["complete"],
+            f"Unfinished: {scored:,} of {summary['planned']:,} episodes are scored, and short "
+            "ones tend to finish first. The same command resumes a run that has a folder.",
+        ),
+        (
+            not summary["seeded"],
+            "The env takes no seed for each episode, or uses a global random generator, so results "
+            "may depend on the lanes and workers.",
+        ),
+        (not policy_seeded, "No seed fixes the policy's noise, so results aren't reproducible."),
+        (
+            not all(video["matches"] for video in summary["videos"]),
+            "A replay for a video differed from its episode, so seeds don't fix the results.",
+        ),
+        (
+            0 < judged < scored,
+            f"The success rate is over the {judged:,} episodes that reported one.",
+        ),
+        (timed_out, f"The time cap cut {timed_out:,} episodes, which depends on the load."),
+        (late, f"{late:,} actions came after their deadline."),
+    ]
     return [
-        *(note for note, applies in notes.items() if applies),
+        *(note for applies, note in notes if applies),
         *(f"Not scored, {n:,} episodes: {cause}" for cause, n in summary["error_causes"].items()),
-        *(f"Failed, {n:,} episodes: {cause}" for cause, n in summary["failure_causes"].items()),
+        *(
+            f"Failed and cut short, {n:,} episodes: {why}"
+            for why, n in summary["failure_causes"].items()
+        ),
     ]

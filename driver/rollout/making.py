@@ -1,6 +1,7 @@
 """Makes a task's envs."""
 
 import functools
+import hashlib
 import inspect
 import logging
 import sys
@@ -35,9 +36,22 @@ def make_envs(task: Task, lanes: int, *, flexible: bool, render: bool = False) -
     except Exception as error:
         missing = isinstance(error, ModuleNotFoundError) and error.name == "gymnasium"
         hint = ". Install it, or motorpool's `sim` extra" * missing
+        hint += ". --import names a module that registers it" * (
+            "NotFound" in type(error).__name__ and not isinstance(error, ImportError | OSError)
+        )
         raise InvalidInputError(
             f"{task.describe()['env']} can't be made: {explain(error)}{hint}"
         ) from error
+
+
+def code_hash(task: Task) -> str | None:
+    """Of the file that defines a factory. A registered id has its version in its name."""
+    factory = _factory(task) if isinstance(task.env, str) else task.env
+    try:
+        source = inspect.getsource(sys.modules[getattr(factory, "func", factory).__module__])
+    except (AttributeError, KeyError, OSError, TypeError):
+        return None
+    return hashlib.sha256(source.encode()).hexdigest()[:16]
 
 
 def _quieten_mujoco() -> None:
@@ -79,7 +93,7 @@ def _factory(task: Task) -> Callable[..., Any] | None:
     module, colon, name = str(task.env).partition(":")
     if not colon:
         return None
-    imported = import_factory(module, task.folder)
-    if not all(word.isidentifier() for word in name.split(".")):
-        return None
-    return functools.reduce(getattr, name.split("."), imported)
+    if all(word.isidentifier() for word in name.split(".")):
+        return import_factory(str(task.env), task.folder)
+    import_factory(module, task.folder)
+    return None

@@ -44,6 +44,9 @@ class Opened:
     lanes: int
     policy: dict[str, Any]
     """Its version and horizon, and where it runs."""
+    task: str
+    env_code: str | None
+    """A hash of the file that defines the env's factory, if it has one."""
     seeded: bool
     reproducible: bool
     versions: dict[str, str]
@@ -58,6 +61,8 @@ class Setback:
     blame: Blame
     kind: str = ""
     """What has to be the same for the error to have recurred."""
+    in_env: bool = False
+    """The env raised it."""
 
 
 @dataclass
@@ -89,6 +94,10 @@ class Report:
     effort: Effort = field(default_factory=Effort)
     opened: Opened | None = None
     """When it has moved on to another task."""
+    moving_on: bool = False
+    """It is about to make another task's envs, which may take any time."""
+    unseeded: bool = False
+    """Its envs have used a generator that all lanes share."""
 
 
 class WorkerLostError(MotorpoolError):

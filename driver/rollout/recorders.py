@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ...core.errors import UnsupportedError
+from ...core.factories import explain
 from ...core.nesting import flatten
 from ..results.folder import video_name
 from .hooks import EpisodeInfo, Step, StepHooks
@@ -103,9 +104,10 @@ class _Video:
                     f"expected uint8[height, width, 3], got {pixels.dtype}{[*pixels.shape]}"
                 )
         except Exception as error:
+            hint = ". With no display, MuJoCo needs EGL or OSMesa, such as Debian's libosmesa6"
             raise UnsupportedError(
-                f"the env can't render ({type(error).__name__}: {error}). With no display, MuJoCo "
-                "needs EGL or OSMesa, such as Debian's libosmesa6"
+                f"the scores are saved, but the env can't render: {explain(error)}"
+                + hint * ("mujoco" in sys.modules)
             ) from None
         return np.ascontiguousarray(pixels[..., :3])
 

@@ -23,6 +23,7 @@ from .worker import Handle
 MAX_DEFAULT_LANES = 64
 """For each worker: enough that a message's fixed cost is small beside its envs' steps."""
 
+_STUCK_S = 5.0
 _PASSING = (
     BackendFailedError,
     DeadlineExceededError,
@@ -49,7 +50,8 @@ def deal(template: Job, episodes: Array, launcher: Launcher) -> list[Job]:
     workers = max(
         1, min(launcher.num_workers(wanted), len(episodes), settings.lanes or len(episodes))
     )
-    lanes = settings.lanes or workers * (1 if settings.rate_hz else MAX_DEFAULT_LANES)
+    by_the_clock = settings.rate_hz or settings.max_episode_s  # Other lanes would use up its time.
+    lanes = settings.lanes or workers * (1 if by_the_clock else MAX_DEFAULT_LANES)
     if len(template.tasks) > 1:
         episodes = episodes[np.argsort(episodes % len(template.tasks), kind="stable")]
     return [
@@ -96,9 +98,12 @@ class Round:
         self.started_at = self.started_at or time.perf_counter()
         self.lanes += opened.lanes
         reported = np.zeros(int(job.episodes.max(initial=0)) + 1, bool)
+        silence = asyncio.timeout_at(_stuck_at(job))
 
         def receive(report: Report) -> None:
             nonlocal opened
+            if not silence.expired():
+                silence.reschedule(None if report.moving_on else _stuck_at(job))
             if report.opened is not None:
                 self._on_opened(opened := report.opened)
             for result in (*report.results, *(setback.result for setback in report.setbacks)):
@@ -106,7 +111,11 @@ class Round:
             self._on_report(report)
 
         try:
-            await handle.run(receive)
+            try:
+                async with silence:
+                    await handle.run(receive)
+            except TimeoutError:
+                raise WorkerLostError("a worker was stuck far past max-episode-s") from None
         except _PASSING as error:
             # Episodes start in order, so the first ones not heard of were those in its lanes.
             in_flight = job.episodes[~reported[job.episodes]][: opened.lanes]
@@ -122,3 +131,9 @@ class Round:
             return None
         self._on_opened(opened)
         return opened
+
+
+def _stuck_at(job: Job) -> float | None:
+    """When to give up on a worker that reports nothing more. Without a cap, no step is too long."""
+    cap_s = job.settings.max_episode_s
+    return None if cap_s is None else asyncio.get_running_loop().time() + 2 * cap_s + _STUCK_S

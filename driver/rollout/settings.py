@@ -46,7 +46,7 @@ class Settings:
     out: Path | None = None
     """The folder for the results. The same command resumes a run that is there."""
     resume: bool = False
-    """Vouch that a policy with no content hash is still the one that the folder was begun with."""
+    """Vouch for a policy with no content hash, or an edited env, as the run's own."""
 
     horizon: int | None = None
     """Frames to play from each chunk. By default the bundle's, else 1."""

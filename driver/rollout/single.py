@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from ...core.errors import InvalidInputError
 from ...core.nesting import flatten, to_array
 from ...core.specs import UNNAMED, Tensors
@@ -54,11 +56,18 @@ class SingleEnvs(Envs):
             else:
                 action = assemble(self.action_space, {key: v[lane] for key, v in actions.items()})
             try:
-                observations[lane], reward, terminated, truncated, info = envs[lane].step(action)
-                outcomes.append((float(reward), terminated, truncated, info))
+                returned = envs[lane].step(action)
             except Exception as error:
-                crashes[lane] = error
-                outcomes.append((0.0, False, False, {}))
+                crashes[lane], returned = error, (observations[lane], 0.0, False, False, {})
+            try:
+                observations[lane], reward, terminated, truncated, info = returned
+                reward = float(reward if isinstance(reward, float) else np.asarray(reward).item())
+            except (TypeError, ValueError) as error:
+                raise InvalidInputError(
+                    "the env's step must return an observation, one reward, terminated, truncated "
+                    f"and info, as in Gymnasium: {error}"
+                ) from None
+            outcomes.append((reward, terminated, truncated, info))
         self._crashed |= crashes.keys()
         rewards, terminations, truncations, infos = zip(*outcomes, strict=True)
         return Stepped(rewards, terminations, truncations, infos, crashes)

@@ -16,7 +16,7 @@ from ..spaces import to_specs
 from .envs import Envs
 from .group import Group
 from .journal import Journal, TimedModel
-from .making import make_envs
+from .making import code_hash, make_envs
 from .messages import Job, Opened, Report
 from .recorders import prepare_to_render
 
@@ -62,6 +62,8 @@ class Worker(Handle):
         try:
             for task in self._tasks:
                 if task != self._tasks[0]:
+                    journal.report.moving_on = True
+                    journal.flush()
                     journal.report.opened = await self._open(task, self._job.lanes)
                     journal.flush()
                 await self._play(task, journal)
@@ -98,6 +100,8 @@ class Worker(Handle):
                 **{key: spec.findings.get(key) for key in ("source", "device", "threads")},
                 "notes": spec.findings.get("notes", []),
             },
+            task=job.tasks[task].describe()["name"],
+            env_code=code_hash(job.tasks[task]),
             seeded=envs.seeded,
             reproducible=spec.reproducible,
             versions=_versions(),

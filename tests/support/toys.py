@@ -52,6 +52,10 @@ class Walk(gymnasium.Env):
         if self._steps == 3 and self._seed in self._troubled and self._strikes():
             if self._trouble == "raise":
                 raise RuntimeError("the physics diverged")
+            if self._trouble == "outage":
+                raise ConnectionError("the simulator is down")
+            if self._trouble == "hang":
+                time.sleep(600)
             if self._trouble == "die":
                 os.kill(os.getpid(), signal.SIGKILL)
             if self._trouble == "nan":
