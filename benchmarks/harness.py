@@ -67,7 +67,7 @@ def production_server(policy: object) -> Generator[Server]:
 
         def scrape() -> None:
             while not done.wait(1):
-                server.metric("routes")
+                server.scrape()
 
         scraper = threading.Thread(target=scrape)
         scraper.start()

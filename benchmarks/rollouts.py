@@ -74,7 +74,7 @@ def run() -> Iterator[Figure]:
             "grpc": lambda: rollout(server.url, "--transport", "grpc"),
             "local": lambda: rollout(POLICY),
         }
-        rates = interleaved(trials, 5)
+        rates = interleaved(trials, 7)
     yield share("served rollout, of the limit", rates["served"], rates["limit"], "steps/s", 0.75)
     yield share("served rollout over gRPC alone", rates["grpc"], rates["limit"], "steps/s", None)
     yield share("local rollout, of the limit", rates["local"], rates["limit"], "steps/s", None)

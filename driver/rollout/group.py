@@ -57,7 +57,8 @@ class Group:
         self._playing: dict[int, EpisodeInfo] = {}
         self._lanes: list[int] = []  # Those in `_playing`, in order.
         self._returns = [0.0] * envs.size
-        self._steps = [0] * envs.size
+        self._ticks = 0
+        self._first_tick = np.zeros(envs.size, np.int64)
         self._missed = np.zeros(envs.size, np.int64)
         self._started_at = np.zeros(envs.size)
         self._success: list[bool | None] = [None] * envs.size
@@ -96,10 +97,11 @@ class Group:
         crashes = self._in_envs(self._envs.reset, lanes, seeds)
         self._stepper.start(self._mask(lanes), np.array(seeds, np.uint64))
         self._missed[lanes], self._started_at[lanes] = 0, time.perf_counter()
+        self._first_tick[lanes] = self._ticks
         for lane, index, seed in zip(lanes, indices, seeds, strict=True):
             render = functools.partial(self._envs.render, lane)
             self._playing[lane] = EpisodeInfo(index, seed, self._task, self._envs.metadata, render)
-            self._returns[lane], self._steps[lane], self._success[lane] = 0.0, 0, None
+            self._returns[lane], self._success[lane] = 0.0, None
             for hooks in self._job.hooks if lane not in crashes else ():
                 hooks.on_reset(self._playing[lane], self._envs.observation(lane))
         self._lanes = sorted(self._playing)
@@ -123,7 +125,7 @@ class Group:
         now = time.perf_counter()
         if self._next_tick is None or now > self._next_tick:
             # An episode's clock starts with its first action.
-            self._missed += np.array(self._steps) > 0
+            self._missed += self._first_tick < self._ticks
             self._next_tick = now
         await asyncio.sleep(self._next_tick - now)
         self._next_tick += period_s
@@ -135,10 +137,10 @@ class Group:
 
         if stepped.crashes or not math.isfinite(sum(stepped.rewards)):
             self._envs_failed(lanes, stepped)
-        returns, steps = self._returns, self._steps
+        returns = self._returns
+        self._ticks += 1
         for lane, reward, info in zip(lanes, stepped.rewards, stepped.infos, strict=True):
             returns[lane] += reward
-            steps[lane] += 1
             if "success" in info or "is_success" in info:
                 self._success[lane] = success_of(info, self._success[lane])
 
@@ -154,8 +156,9 @@ class Group:
         if (limit := self._settings.max_episode_s) is not None:
             now = time.perf_counter()
             caps |= {lane: "time" for lane in self._lanes if now - self._started_at[lane] >= limit}
-        if (limit := self._settings.max_steps) is not None and max(self._steps) >= limit:
-            caps |= {lane: "steps" for lane in self._lanes if self._steps[lane] >= limit}
+        if (limit := self._settings.max_steps) is not None:
+            (long,) = np.nonzero(self._first_tick <= self._ticks - limit)
+            caps |= {lane: "steps" for lane in long.tolist() if lane in self._playing}
         return caps
 
     def _call_step_hooks(
@@ -203,7 +206,7 @@ class Group:
                 self._set_back(lane, "episode", "the env's reward isn't finite", "reward")
 
     def _policy_failed(self, fault: RowFault) -> None:
-        error, began = fault.error, self._steps[fault.row] > 0
+        error, began = fault.error, self._first_tick[fault.row] < self._ticks
         # A backend that fails from the first step is broken, whatever the episode.
         own = isinstance(error, InvalidInputError | BrokenReplyError) or (
             isinstance(error, BackendFailedError) and began
@@ -236,7 +239,7 @@ class Group:
             episode.seed,
             format_episode_id(self._stepper.episodes[lane]),
             self._task,
-            self._steps[lane],
+            int(self._ticks - self._first_tick[lane]),
             self._returns[lane],
             self._success[lane],
             terminated,

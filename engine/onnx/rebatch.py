@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from .graph import SMALL_TENSOR, Port, copy, dims, real_inputs
+from .graph import SMALL_TENSOR, Port, copy, dims, real_inputs, with_outputs
 
 _Shapes = dict[str, tuple[int, ...]]
 _Targets = Mapping[int, tuple[int, ...]]
@@ -22,10 +22,28 @@ _INDEX_OPS = {"Add", "Concat", "Div", "Gather", "Identity", "Mod", "Mul", "Resha
 
 def rewrites(model: onnx.ModelProto, ports: list[Port]) -> Iterator[onnx.ModelProto]:
     """Candidates, likeliest first: the batch axis relabelled, then constant shapes opened too."""
+    if any(node.op_type == "Expand" for node in model.graph.node):
+        model = _without_idle_expands(model, ports)
     yield _rewritten(model, ports, "batch", {})
     for targets in _reshape_targets(_folded(_without_weights(model)), ports):
         if targets:
             yield _rewritten(model, ports, "batch", targets)
+
+
+def _without_idle_expands(model: onnx.ModelProto, ports: list[Port]) -> onnx.ModelProto:
+    """torch.distributions broadcasts a mean against its deviation, so an export of the mean alone
+    still computes the deviation, just for its shape. That is a fifth of a small model's time.
+    """
+    skeleton, model = _without_weights(model), copy(model)
+    inferred = [_infer(skeleton, ports, batch, {}) for batch in (1, _TRIAL_BATCH)]
+    for node in model.graph.node:
+        if node.op_type == "Expand" and all(
+            node.input[0] in shapes and shapes[node.input[0]] == shapes.get(node.output[0])
+            for shapes in inferred
+        ):
+            node.op_type = "Identity"
+            del node.input[1]
+    return with_outputs(model, [value.name for value in model.graph.output])
 
 
 def _rewritten(

@@ -64,15 +64,17 @@ class Server:
                     self._ready.put(json.loads(line))
         self._ready.put(None)
 
-    def metric(self, name, **labels):
-        """The sum of the samples that have these labels."""
+    def scrape(self):
         headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
         request = urllib.request.Request(f"http://{self.http}/metrics", headers=headers)
         with urllib.request.urlopen(request) as reply:
-            families = text_string_to_metric_families(reply.read().decode())
+            return reply.read().decode()
+
+    def metric(self, name, **labels):
+        """The sum of the samples that have these labels."""
         return sum(
             sample.value
-            for family in families
+            for family in text_string_to_metric_families(self.scrape())
             for sample in family.samples
             if sample.name == f"motorpool_{name}" and labels.items() <= sample.labels.items()
         )
