@@ -32,7 +32,7 @@ def rewrites(model: onnx.ModelProto, ports: list[Port]) -> Iterator[onnx.ModelPr
 
 def _without_idle_expands(model: onnx.ModelProto, ports: list[Port]) -> onnx.ModelProto:
     """torch.distributions broadcasts a mean against its deviation, so an export of the mean alone
-    still computes the deviation, just for its shape. That is a fifth of a small model's time.
+    still computes the deviation, just for its shape. That is an eighth of a small model's time.
     """
     skeleton, model = _without_weights(model), copy(model)
     inferred = [_infer(skeleton, ports, batch, {}) for batch in (1, _TRIAL_BATCH)]
