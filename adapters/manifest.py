@@ -131,6 +131,12 @@ class Declarations(Table, frozen=True, kw_only=True):
     action: Meaning = Meaning()
     atol: Annotated[float, Meta(ge=0, le=1e6)] = 1e-4
     rtol: Annotated[float, Meta(ge=0, le=1)] = 1e-4
+    temperature: Annotated[float, Meta(gt=0, le=100)] = 1.0
+
+
+class Decoder(Table, frozen=True, kw_only=True):
+    int8: bool = False
+    num_cells: Count | None = None
 
 
 class Manifest(Table, frozen=True, kw_only=True):
@@ -140,6 +146,7 @@ class Manifest(Table, frozen=True, kw_only=True):
     horizon: Span | None = None
     inputs: dict[str, Input] = {}
     action: Action = Action()
+    decoder: Decoder | None = None
     profile: Declarations = Declarations()
 
 

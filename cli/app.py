@@ -1,6 +1,7 @@
 """The commands. Each is imported only when it is run."""
 
 import importlib.metadata
+import keyword
 
 from cyclopts import App, Parameter
 
@@ -17,7 +18,10 @@ for name, place, text in (
     ("inspect", "inspect", "Show what a policy reads and gives, and what was decided at load."),
     ("compare", "compare", "Say whether run B is better than run A."),
     ("record", "record", "Record a bundle's profile, and the pairs that prove it at each load."),
+    ("import", "language", "Turn a language model's checkpoint into a bundle."),
+    ("generate", "language", "Print a language model's answer."),
     ("load", "admin", "Load or replace a model on a running server."),
     ("unload", "admin", "Unload a model from a running server."),
 ):
-    app.command(f"{__package__}.{place}:{name}", name=name, help=text)
+    function = name + "_" * keyword.iskeyword(name)
+    app.command(f"{__package__}.{place}:{function}", name=name, help=text)

@@ -58,6 +58,11 @@ def inspect(
 
 def _describe(model: Mapping[str, Any]) -> list[str]:
     plan, profile, pairs = model.get("plan", {}), model.get("profile", {}), model.get("pairs")
+    if language := model.get("language"):
+        named = [
+            (key, model.get(key)) for key in ("alias", "source", "version", "device", "threads")
+        ]
+        return table([*named, *((key.replace("_", " "), value) for key, value in language.items())])
     batched = {True: "yes", False: "no, row by row", None: None}[model.get("batched")]
     noise = "from the episode's seed" if model["reproducible"] else "not reproducible"
     return table(

@@ -68,6 +68,16 @@ def record(
     if env and kept.exists() and not replace:
         raise InvalidInputError(f"{kept} exists. --replace records over it")
 
+    if opened.manifest.decoder is not None:
+        from ..engine.text.checkpoint import Checkpoint
+
+        if env or pairs:
+            raise InvalidInputError("a language model's profile has hashes, but no pairs")
+        opened.write_profile(
+            opened.profile(Checkpoint.read(opened.folder).files, pairs=False), pairs=False
+        )
+        show([f"wrote {opened.folder / PROFILE}"])
+        return
     policy, profile = load_bundle(opened, "cpu", check=False)
     recorded = None
     if env is not None:

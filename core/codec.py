@@ -141,7 +141,7 @@ def encode_prediction(prediction: Prediction, out: pb.PredictResponse) -> None:
     timing.queue_s, timing.adapt_s, timing.forward_s, timing.batch_rows = prediction.timing
     usage.rows, usage.frames, *tokens = prediction.usage
     if any(tokens):
-        usage.input_tokens, usage.output_tokens, usage.tokens_estimated = prediction.usage[2:]
+        usage.MergeFrom(pb.Usage(**prediction.usage._asdict()))
 
 
 def decode_prediction(message: pb.PredictResponse) -> Prediction:
@@ -150,7 +150,9 @@ def decode_prediction(message: pb.PredictResponse) -> Prediction:
         decode_tensors(message.actions),
         [RowFault(fault.row, decode_error(fault.error)) for fault in faults] if faults else (),
         Timing(t.queue_s, t.adapt_s, t.forward_s, t.batch_rows),
-        Usage(u.rows, u.frames, u.input_tokens, u.output_tokens, u.tokens_estimated),
+        Usage(
+            u.rows, u.frames, u.input_tokens, u.output_tokens, u.tokens_estimated, u.cached_tokens
+        ),
         message.versions[:],
     )
 

@@ -91,6 +91,8 @@ class Usage(NamedTuple):
     input_tokens: int = 0
     output_tokens: int = 0
     tokens_estimated: bool = False
+    cached_tokens: int = 0
+    """Of the input tokens, those that were already in the KV cache."""
 
 
 class Timing(NamedTuple):

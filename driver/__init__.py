@@ -3,6 +3,7 @@
 from .aio import AsyncConnection, AsyncEpisode, AsyncLanes, LaneError, connect_async
 from .client import Connection, Episode, Lanes, connect
 from .endpoint import Endpoint
+from .text import connect_text, connect_text_async
 
 __all__ = [
     "AsyncConnection",
@@ -15,4 +16,6 @@ __all__ = [
     "Lanes",
     "connect",
     "connect_async",
+    "connect_text",
+    "connect_text_async",
 ]

@@ -7,6 +7,7 @@ import abc
 import asyncio
 import threading
 import time
+from collections.abc import AsyncGenerator
 from typing import Any
 
 import grpc
@@ -98,6 +99,18 @@ class Link(abc.ABC):
         except grpc.RpcError as error:
             raise self._typed(error) from None
 
+    async def replies(self, method: str, message: bytes, timeout_s: float) -> AsyncGenerator[bytes]:
+        """Each reply to one message. Closing this cancels the call."""
+        stub = self._channel.unary_stream(f"/motorpool.v1.{method}")
+        call = stub(message, timeout=timeout_s, metadata=self._metadata)
+        try:
+            while isinstance(reply := await self._read(call), bytes):
+                yield reply
+        except grpc.RpcError as error:
+            raise self._typed(error) from None
+        finally:
+            call.cancel()
+
     async def close(self) -> None:
         self._closed = True
         self._stop_watching()
@@ -109,6 +122,10 @@ class Link(abc.ABC):
     @abc.abstractmethod
     async def _result(self, returned: Any) -> Any:
         """The value of a gRPC method: awaited, if it is grpc.aio's."""
+
+    @abc.abstractmethod
+    async def _read(self, call: Any) -> object:
+        """A call's next reply or, at its end, anything else."""
 
     @abc.abstractmethod
     def _stop_watching(self) -> None: ...
@@ -175,6 +192,9 @@ class _AsyncLink(Link):
     async def _result(self, returned: Any) -> Any:
         return await returned
 
+    async def _read(self, call: Any) -> object:
+        return await call.read()
+
     def _stop_watching(self) -> None:
         self._watcher.cancel()
 
@@ -197,6 +217,9 @@ class _BlockingLink(Link):
 
     async def _result(self, returned: Any) -> Any:
         return returned
+
+    async def _read(self, call: Any) -> object:
+        return next(call, None)
 
     def _stop_watching(self) -> None:
         self._stopped.set()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -20,10 +20,16 @@ from .pairs import Pairs
 from .policy import Policy
 from .python import PythonForward
 
+if TYPE_CHECKING:
+    from .text.model import LanguageModel
+
 
 def load(source: str | Path, device: DeviceChoice) -> RuntimeModel:
     if Path(source).exists():
-        return load_bundle(Bundle.open(Path(source)), device)[0]
+        bundle = Bundle.open(Path(source))
+        if bundle.manifest.decoder is not None:
+            return load_language_bundle(bundle, device)
+        return load_bundle(bundle, device)[0]
     if isinstance(source, str) and names_factory(source):
         return _load_factory(source)
     raise PolicyError(
@@ -73,6 +79,19 @@ def load_bundle(
         pairs = Pairs.load(bundle.folder / PAIRS)
         findings["pairs"] = {"count": len(pairs.steps), "difference": pairs.verify(policy, profile)}
     return policy, profile
+
+
+def load_language_bundle(bundle: Bundle, device: DeviceChoice) -> "LanguageModel":
+    from .text.checkpoint import Checkpoint
+    from .text.model import LanguageModel
+
+    manifest = bundle.manifest
+    if stray := [*manifest.given("statistics", "horizon", "action"), *manifest.inputs]:
+        raise PolicyError(
+            f"{bundle.folder / MANIFEST}: {stray[0]} doesn't apply to a language model"
+        )
+    checkpoint = Checkpoint.read(bundle.folder)
+    return LanguageModel(bundle, checkpoint, bundle.checked_profile(checkpoint.files), device)
 
 
 def _profile(bundle: Bundle, model_files: Sequence[str], *, check: bool) -> Profile:

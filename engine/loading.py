@@ -4,12 +4,16 @@ import contextlib
 import glob
 from collections.abc import Generator
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from ..core.errors import PolicyError
 from ..core.machine import has_nvidia_card
 from ..core.mock import MockModel
 from ..core.model import RuntimeModel
+
+if TYPE_CHECKING:
+    from .text.kv_engine import KvTokenEngine
+    from .text.model import LanguageModel
 
 DeviceChoice: TypeAlias = Literal["auto", "cpu", "cuda"]
 
@@ -29,6 +33,25 @@ def load_policy(source: str | Path, *, device: DeviceChoice = "auto") -> Runtime
         from .assembly import load
 
         return load(source, device)
+
+
+def load_language_model(folder: str | Path, *, device: DeviceChoice = "auto") -> "LanguageModel":
+    """Loads a folder that `motorpool import` wrote. Raises PolicyError."""
+    with needing_extra():
+        from ..adapters.bundle import MANIFEST, Bundle
+        from .assembly import load_language_bundle
+
+        bundle = Bundle.open(Path(folder)) if (Path(folder) / MANIFEST).exists() else None
+        if bundle is None or bundle.manifest.decoder is None:
+            raise PolicyError(
+                f"{folder} isn't a language model's bundle: `motorpool import` writes one"
+            )
+        return load_language_bundle(bundle, device)
+
+
+def load_token_engine(folder: str | Path, *, device: DeviceChoice = "auto") -> "KvTokenEngine":
+    """One conversation's engine. For several on the same weights, see `load_language_model`."""
+    return load_language_model(folder, device=device).engine()
 
 
 def is_light(source: str, device: DeviceChoice) -> bool:

@@ -269,18 +269,20 @@ class PredictResponse(_message.Message):
     def __init__(self, actions: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., faults: _Optional[_Iterable[_Union[RowFault, _Mapping]]] = ..., versions: _Optional[_Iterable[str]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ...) -> None: ...
 
 class Usage(_message.Message):
-    __slots__ = ("rows", "frames", "input_tokens", "output_tokens", "tokens_estimated")
+    __slots__ = ("rows", "frames", "input_tokens", "output_tokens", "tokens_estimated", "cached_tokens")
     ROWS_FIELD_NUMBER: _ClassVar[int]
     FRAMES_FIELD_NUMBER: _ClassVar[int]
     INPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TOKENS_ESTIMATED_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     rows: int
     frames: int
     input_tokens: int
     output_tokens: int
     tokens_estimated: bool
-    def __init__(self, rows: _Optional[int] = ..., frames: _Optional[int] = ..., input_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., tokens_estimated: bool = ...) -> None: ...
+    cached_tokens: int
+    def __init__(self, rows: _Optional[int] = ..., frames: _Optional[int] = ..., input_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., tokens_estimated: bool = ..., cached_tokens: _Optional[int] = ...) -> None: ...
 
 class Timing(_message.Message):
     __slots__ = ("queue_s", "adapt_s", "forward_s", "batch_rows")

@@ -12,14 +12,13 @@ from ..core.errors import (
     OverloadedError,
     RouteLostError,
     TooLargeError,
-    kind_of,
 )
 from ..core.model import as_error
 from ..core.rows import Prediction, PredictRequest, Timing, Usage
 from ..core.specs import BYTES, Array, Playback, Spaces, Tensors
-from .deadline import Deadline
+from .deadline import Deadlines
 from .limits import Limits
-from .metrics import CANCELLED, OK, Metrics
+from .metrics import CANCELLED, OK, Metrics, ModelMetrics, outcome_of
 from .registry import Entry, Registry
 from .routes import RELEASE_TIMEOUT_S, ServedRoute
 
@@ -37,6 +36,7 @@ class Dispatch:
         self._budget = EpisodeBudget(
             max_episodes=limits.max_episodes, max_bytes=limits.max_state_bytes
         )
+        self.deadlines = Deadlines()
         self._routes: dict[str, ServedRoute] = {}
         self._in_flight = 0
         self._last_answer_at = 0.0
@@ -89,42 +89,50 @@ class Dispatch:
             route = self.route(route_id)
         except MotorpoolError as error:
             raise self.refused(error) from None
-        metrics, num_rows = self.metrics.model(route.alias), request.episodes.size
-        outcome, start, deadline = CANCELLED, time.perf_counter(), Deadline(timeout_s)
-        metrics.requests += 1
-        self._in_flight += 1
+        metrics, num_rows = self.begin(route.alias), request.episodes.size
+        outcome, start = CANCELLED, time.perf_counter()
         try:
             if num_rows > self.limits.max_request_rows:
                 raise TooLargeError(
                     f"the request has {num_rows:,} rows, "
                     f"but max-request-rows is {self.limits.max_request_rows:,}"
                 )
-            with deadline:
+            with self.deadlines.after(timeout_s):
                 prediction, versions = await route.predict(self.registry.get(route.alias), request)
             outcome = OK
         except Exception as cause:
             error = as_error(cause)
-            outcome = _outcome(error)
+            outcome = outcome_of(error)
             raise error from None
         finally:
             end = time.perf_counter()
-            self._in_flight -= 1
-            metrics.responses[outcome] += 1
-            metrics.request_seconds.observe(end - start)
+            self.end(metrics, outcome, end - start)
 
         self._last_answer_at = end
         actions, faults, timing, usage, _ = prediction
         usage = _usage(request, actions, num_rows - len(faults), usage)
         metrics.rows[OK] += usage.rows
         for fault in faults:
-            metrics.rows[_outcome(fault.error)] += 1
+            metrics.rows[outcome_of(fault.error)] += 1
         return Prediction(actions, faults, _timing(timing, end - start, num_rows), usage, versions)
+
+    def begin(self, alias: str) -> ModelMetrics:
+        """Counts a request in. `end` must follow."""
+        metrics = self.metrics.model(alias)
+        metrics.requests += 1
+        self._in_flight += 1
+        return metrics
+
+    def end(self, metrics: ModelMetrics, outcome: str, elapsed_s: float) -> None:
+        self._in_flight -= 1
+        metrics.responses[outcome] += 1
+        metrics.request_seconds.observe(elapsed_s)
 
     def refused(self, error: MotorpoolError) -> MotorpoolError:
         """Counts a predict that failed before its model was known, and hands the error back."""
         metrics = self.metrics.model("")
         metrics.requests += 1
-        metrics.responses[_outcome(error)] += 1
+        metrics.responses[outcome_of(error)] += 1
         return error
 
     async def reset(self, route_id: str, episodes: Array) -> None:
@@ -169,10 +177,6 @@ class Dispatch:
             await entry.model.release_adapter(RELEASE_TIMEOUT_S)
         except Exception as error:
             log.warning("an unloaded model wasn't released", model=entry.alias, error=repr(error))
-
-
-def _outcome(error: MotorpoolError) -> str:
-    return kind_of(error).name.lower()
 
 
 def _usage(request: PredictRequest, actions: Tensors, rows: int, told: Usage) -> Usage:

@@ -1,8 +1,7 @@
 """The gRPC front: it translates protobuf to and from the dispatch, and errors to statuses."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import grpc
 from google.protobuf.message import Message
@@ -11,40 +10,24 @@ from grpc_reflection.v1alpha import reflection
 
 from ..core import codec
 from ..core.errors import (
-    ErrorKind,
     InvalidInputError,
     MotorpoolError,
     UnauthenticatedError,
-    kind_of,
 )
 from ..core.ids import EPISODE_ID
-from ..core.model import as_error, unwrap
+from ..core.model import unwrap
 from ..core.specs import Playback, Spaces
 from ..protos import policy_pb2 as pb
+from . import grpc_text
 from .admin import Admin
 from .dispatch import Dispatch
+from .grpc_calls import Context, fail, unary
 from .local_front import LocalFront
 from .predicts import answer, answer_stream_message
 from .registry import Entry
 from .security import Address, Security
 
-STATUS = {
-    ErrorKind.INVALID_INPUT: grpc.StatusCode.INVALID_ARGUMENT,
-    ErrorKind.UNSUPPORTED: grpc.StatusCode.INVALID_ARGUMENT,
-    ErrorKind.UNKNOWN_MODEL: grpc.StatusCode.NOT_FOUND,
-    ErrorKind.EPISODE_LOST: grpc.StatusCode.FAILED_PRECONDITION,
-    ErrorKind.ROUTE_LOST: grpc.StatusCode.FAILED_PRECONDITION,
-    ErrorKind.UNAUTHENTICATED: grpc.StatusCode.UNAUTHENTICATED,
-    ErrorKind.TOO_LARGE: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    ErrorKind.OVERLOADED: grpc.StatusCode.UNAVAILABLE,
-    ErrorKind.DEADLINE_EXCEEDED: grpc.StatusCode.DEADLINE_EXCEEDED,
-    ErrorKind.BROKEN_REPLY: grpc.StatusCode.INTERNAL,
-    ErrorKind.BACKEND_FAILED: grpc.StatusCode.INTERNAL,
-}
-
 _POLICY, _ADMIN = "motorpool.v1.PolicyService", "motorpool.v1.AdminService"
-_Context = grpc.aio.ServicerContext[Any, Any]
-_M = TypeVar("_M", bound=Message)
 
 
 class GrpcFront:
@@ -66,25 +49,34 @@ class GrpcFront:
             ],
         )
         policy = {
-            "ListModels": _unary(pb.ListModelsRequest, self._list_models),
-            "Resolve": _unary(pb.ResolveRequest, self._resolve),
-            "Predict": _unary(pb.PredictRequest, self._predict),
+            "ListModels": unary(pb.ListModelsRequest, self._list_models),
+            "Resolve": unary(pb.ResolveRequest, self._resolve),
+            "Predict": unary(pb.PredictRequest, self._predict),
             "PredictStream": grpc.stream_stream_rpc_method_handler(self._predict_stream),
-            "Reset": _unary(pb.ResetRequest, self._reset),
-            "Release": _unary(pb.ReleaseRequest, self._release),
+            "Reset": unary(pb.ResetRequest, self._reset),
+            "Release": unary(pb.ReleaseRequest, self._release),
         }
         admin_calls = {
-            "LoadModel": _unary(pb.LoadModelRequest, self._load_model),
-            "UnloadModel": _unary(pb.UnloadModelRequest, self._unload_model),
+            "LoadModel": unary(pb.LoadModelRequest, self._load_model),
+            "UnloadModel": unary(pb.UnloadModelRequest, self._unload_model),
         }
         self._server.add_generic_rpc_handlers(
             [
                 grpc.method_handlers_generic_handler(_POLICY, policy),
                 grpc.method_handlers_generic_handler(_ADMIN, admin_calls),
+                grpc.method_handlers_generic_handler(
+                    grpc_text.SERVICE, grpc_text.handlers(dispatch)
+                ),
             ]
         )
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        services = [_POLICY, _ADMIN, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        services = [
+            _POLICY,
+            _ADMIN,
+            grpc_text.SERVICE,
+            health.SERVICE_NAME,
+            reflection.SERVICE_NAME,
+        ]
         reflection.enable_server_reflection(services, self._server)
 
     async def start(self, address: Address) -> Address:
@@ -112,12 +104,12 @@ class GrpcFront:
     async def stop(self) -> None:
         await self._server.stop(grace=0.1)  # Time for the last replies to be written.
 
-    async def _predict_stream(self, _: object, context: _Context) -> None:
+    async def _predict_stream(self, _: object, context: Context) -> None:
         while (data := await context.read()) is not grpc.aio.EOF:  # pyright: ignore[reportAttributeAccessIssue]
             try:
                 reply = await answer_stream_message(self._dispatch, data)
             except MotorpoolError as error:
-                _fail(context, error)
+                fail(context, error)
                 return
             except asyncio.CancelledError as cancelled:
                 # gRPC keeps this exception in a cycle, which mustn't keep the request too.
@@ -129,15 +121,15 @@ class GrpcFront:
             await asyncio.sleep(0)
             await context.write(reply)
 
-    async def _predict(self, message: pb.PredictRequest, context: _Context) -> Message:
+    async def _predict(self, message: pb.PredictRequest, context: Context) -> Message:
         result = await answer(self._dispatch, message, context.time_remaining())
         codec.encode_prediction(unwrap(result), reply := pb.PredictResponse())
         return reply
 
-    async def _list_models(self, message: pb.ListModelsRequest, context: _Context) -> Message:
+    async def _list_models(self, message: pb.ListModelsRequest, context: Context) -> Message:
         return pb.ListModelsResponse(models=map(_model, self._dispatch.registry.entries()))
 
-    async def _resolve(self, message: pb.ResolveRequest, context: _Context) -> Message:
+    async def _resolve(self, message: pb.ResolveRequest, context: Context) -> Message:
         spaces = Spaces(
             *(codec.decode_specs(message, side) for side in ("observations", "actions"))
         )
@@ -163,20 +155,20 @@ class GrpcFront:
             ),
         )
 
-    async def _reset(self, message: pb.ResetRequest, context: _Context) -> Message:
+    async def _reset(self, message: pb.ResetRequest, context: Context) -> Message:
         episodes = codec.decode_column("episode_ids", message.episode_ids, EPISODE_ID)
         await self._dispatch.reset(message.route_id, episodes)
         return pb.ResetResponse()
 
-    async def _release(self, message: pb.ReleaseRequest, context: _Context) -> Message:
+    async def _release(self, message: pb.ReleaseRequest, context: Context) -> Message:
         await self._dispatch.release(message.route_id)
         return pb.ReleaseResponse()
 
-    async def _load_model(self, message: pb.LoadModelRequest, context: _Context) -> Message:
+    async def _load_model(self, message: pb.LoadModelRequest, context: Context) -> Message:
         entry = await self._admin.load(message.alias, message.name, replace=message.replace)
         return pb.LoadModelResponse(model=_model(entry))
 
-    async def _unload_model(self, message: pb.UnloadModelRequest, context: _Context) -> Message:
+    async def _unload_model(self, message: pb.UnloadModelRequest, context: Context) -> Message:
         await self._admin.unload(message.alias)
         return pb.UnloadModelResponse()
 
@@ -196,33 +188,17 @@ class _Gate(grpc.aio.ServerInterceptor):
             if service != health.SERVICE_NAME:
                 self._security.authenticate(metadata.get("authorization"), admin=service == _ADMIN)
         except MotorpoolError as error:
-            refusal = self._dispatch.refused(error) if method.startswith("Predict") else error
+            refusal = (
+                self._dispatch.refused(error)
+                if method.startswith(("Predict", "Generate", "Score"))
+                else error
+            )
 
-            async def refuse(_: object, context: _Context) -> None:
-                _fail(context, refusal)
+            async def refuse(_: object, context: Context) -> None:
+                fail(context, refusal)
 
             return grpc.stream_stream_rpc_method_handler(refuse)
         return await continuation(handler_call_details)
-
-
-def _unary(kind: type[_M], handle: Callable[[_M, _Context], Awaitable[Message]]) -> Any:
-    # Parsed here rather than by gRPC, which would give garbage an untyped error.
-    async def call(data: bytes, context: _Context) -> bytes:
-        try:
-            return (await handle(codec.parse(kind, data), context)).SerializeToString()
-        except Exception as error:
-            _fail(context, as_error(error))
-            return b""
-
-    return grpc.unary_unary_rpc_method_handler(call)
-
-
-def _fail(context: _Context, error: MotorpoolError) -> None:
-    """Sets a call's status. `context.abort` would leave a cycle that keeps the request alive."""
-    encoded = codec.encode_error(error.with_traceback(None))
-    context.set_code(STATUS[kind_of(error)])
-    context.set_details(encoded.message)
-    context.set_trailing_metadata(((codec.ERROR_METADATA_KEY, encoded.SerializeToString()),))
 
 
 def _model(entry: Entry) -> pb.Model:

@@ -4,6 +4,7 @@ Only the event loop counts, so the counts are plain numbers, and become metrics 
 library's own counters take locks, which cost a tenth of a small request.
 """
 
+import threading
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from itertools import accumulate
@@ -12,16 +13,18 @@ from prometheus_client import CollectorRegistry, Gauge, Metric, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from ..core.errors import ErrorKind
+from ..core.errors import ErrorKind, MotorpoolError, kind_of
 
 OK, CANCELLED = "ok", "cancelled"
 OUTCOMES = (OK, CANCELLED, *(kind.name.lower() for kind in ErrorKind))
 
 _SECONDS = (1e-4, 2.5e-4, 5e-4, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30)
 _ROWS = tuple(2**power for power in range(14))
-_BY_OUTCOME = {
-    "responses": "Predict requests that have ended",
-    "rows": "Rows of answered requests",
+_COUNTERS = {
+    "responses": ("outcome", "Requests that have ended"),
+    "rows": ("outcome", "Rows of answered requests"),
+    "tokens": ("kind", "A language model's tokens; the cached are among the input"),
+    "tokenizer_lookups": ("result", "Long prompts that met the tokenizer cache"),
 }
 _HISTOGRAMS = {
     "request_seconds": "From a request's receipt to its reply",
@@ -29,6 +32,10 @@ _HISTOGRAMS = {
     "forward_seconds": "One forward pass",
     "batch_rows": "Rows in one batch",
 }
+
+
+def outcome_of(error: MotorpoolError) -> str:
+    return kind_of(error).name.lower()
 
 
 class Histogram:
@@ -48,10 +55,18 @@ class ModelMetrics:
         self.requests = 0
         self.responses = dict.fromkeys(OUTCOMES, 0)
         self.rows = dict.fromkeys(OUTCOMES, 0)
+        self.tokens = dict.fromkeys(("input", "cached", "output"), 0)
+        self.tokenizer_lookups: dict[str, int] = dict.fromkeys(("hit", "miss"), 0)
         self.request_seconds = Histogram(_SECONDS)
         self.adapt_seconds = Histogram(_SECONDS)
         self.forward_seconds = Histogram(_SECONDS)
         self.batch_rows = Histogram(_ROWS)
+        self._lock = threading.Lock()
+
+    def count_lookup(self, result: str) -> None:
+        """Unlike the other counts, from any thread."""
+        with self._lock:
+            self.tokenizer_lookups[result] += 1
 
 
 class Metrics(Collector):
@@ -70,15 +85,15 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         models = sorted(self._models.items())
-        requests = CounterMetricFamily("motorpool_requests", "Predict requests", labels=["model"])
+        requests = CounterMetricFamily("motorpool_requests", "Requests received", labels=["model"])
         for alias, model in models:
             requests.add_metric([alias], model.requests)
         yield requests
-        for name, text in _BY_OUTCOME.items():
-            counter = CounterMetricFamily(f"motorpool_{name}", text, labels=["model", "outcome"])
+        for name, (label, text) in _COUNTERS.items():
+            counter = CounterMetricFamily(f"motorpool_{name}", text, labels=["model", label])
             for alias, model in models:
-                for outcome, count in getattr(model, name).items():
-                    counter.add_metric([alias, outcome], count)
+                for value, count in getattr(model, name).items():
+                    counter.add_metric([alias, value], count)
             yield counter
         for name, text in _HISTOGRAMS.items():
             family = HistogramMetricFamily(f"motorpool_{name}", text, labels=["model"])

@@ -3,11 +3,13 @@
 import re
 import threading
 from dataclasses import dataclass
+from functools import partial
 
 import uuid6
 
 from ..core.errors import InvalidInputError, UnknownModelError, listed, nearest
 from ..core.model import RuntimeModel
+from ..core.text import TextModel
 from .batcher import Batcher
 from .limits import Limits
 from .metrics import Metrics
@@ -21,6 +23,8 @@ class Entry:
     version: str
     """The policy's hash or, if it has none, an id of this load."""
     model: Batcher
+    backend: RuntimeModel
+    """What the batcher stands before."""
 
 
 class Registry:
@@ -69,7 +73,10 @@ class Registry:
     def _add(self, alias: str, model: RuntimeModel) -> Entry:
         check_alias(alias)
         version = model.spec.version or f"load-{uuid6.uuid7().hex[-12:]}"
-        entry = Entry(alias, version, Batcher(model, self._limits, self._metrics.model(alias)))
+        metrics = self._metrics.model(alias)
+        if isinstance(model, TextModel):
+            model.observe_tokenizer(*(partial(metrics.count_lookup, r) for r in ("hit", "miss")))
+        entry = Entry(alias, version, Batcher(model, self._limits, metrics), model)
         self._entries = {**self._entries, alias: entry}
         return entry
 

@@ -12,7 +12,7 @@ from motorpool.core import ErrorKind, codec
 from motorpool.core.errors import ERROR_TYPES
 from motorpool.protos import policy_pb2 as pb
 from motorpool.protos.policy_pb2_grpc import PolicyServiceStub
-from motorpool.service import grpc_front, http_front, metrics
+from motorpool.service import grpc_calls, http_front, metrics
 
 from .support.graphs import Alone, original
 from .support.wire import action, error_of, http, new_id, row
@@ -51,7 +51,7 @@ def alone(models):
 
 @pytest.mark.parametrize("kind", ErrorKind)
 def test_every_kind_of_error_has_every_mapping(kind):
-    assert (grpc_front.STATUS[kind].name, http_front.STATUS[kind]) == STATUSES[kind.name]
+    assert (grpc_calls.STATUS[kind].name, http_front.STATUS[kind]) == STATUSES[kind.name]
     assert (
         type(codec.decode_error(codec.encode_error(ERROR_TYPES[kind]("why")))) is ERROR_TYPES[kind]
     )

@@ -2,7 +2,7 @@
 
 import contextlib
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from ...core.errors import PolicyError
 from ...core.machine import has_nvidia_card
 from ..loading import DeviceChoice
 
+MAX_THREADS = 16
 _CUDA = "CUDAExecutionProvider"
 
 
@@ -61,9 +62,15 @@ class Session:
     """A loaded graph. Several threads may run it at once."""
 
     def __init__(
-        self, model: bytes | Path, device: Device, *, threads: int = 1, folder: Path | None = None
+        self,
+        model: bytes | Path,
+        device: Device,
+        *,
+        threads: int = 1,
+        folder: Path | None = None,
+        weights: Mapping[str, Any] | None = None,
     ) -> None:
-        """`folder` is where a model given as bytes has its external weights."""
+        """A model given as bytes has its external weights in `folder`, or in `weights`."""
         options = ort.SessionOptions()
         options.intra_op_num_threads = threads
         options.log_severity_level = 4  # Errors are raised as well as logged.
@@ -73,6 +80,10 @@ class Session:
             options.add_session_config_entry(
                 "session.model_external_initializers_file_folder_path", str(folder)
             )
+        if weights is not None:
+            values = [ort.OrtValue.ortvalue_from_numpy(array) for array in weights.values()]
+            options.add_external_initializers(list(weights), values)
+            options.enable_mem_pattern = False  # It would keep a plan for every shape it has seen.
         self._device = device
         self._session = ort.InferenceSession(
             model, options, device.providers, enable_fallback=False
@@ -111,3 +122,24 @@ class Session:
         for name in to_host:
             outputs[name] = outputs[name].numpy()
         return outputs
+
+    def in_place(
+        self, updated: Mapping[str, tuple[str, Any]], result: str
+    ) -> Callable[[Mapping[str, Any]], Any]:
+        """A run that gives `result`, for one thread at a time. `updated` has, by input name, an
+        output's name and the OrtValue that is both; they are bound only once.
+        """
+        binding = self._session.io_binding()
+        binding.bind_output(result)
+        for name, (output, value) in updated.items():
+            binding.bind_ortvalue_input(name, value)
+            binding.bind_ortvalue_output(output, value)
+
+        def run(inputs: Mapping[str, Any]) -> Any:
+            for name, values in inputs.items():
+                binding.bind_cpu_input(name, values)
+            binding.bind_output(result)  # Anew, since its shape varies.
+            self._session.run_with_iobinding(binding)
+            return binding.get_outputs_as_ortvaluevector()[0].numpy().copy()
+
+        return run

@@ -12,12 +12,11 @@ from ...core.rows import concatenate
 from ...core.specs import Array, Tensors
 from ..forward import Forward
 from ..loading import HEAVY_BYTES, DeviceChoice
-from .devices import CPU, choose_device
+from .devices import CPU, MAX_THREADS, choose_device
 from .graph import Graph
 from .preparation import prepare
 from .state import StatePools
 
-_MAX_THREADS = 16
 _MIN_THREAD_S = 0.0003  # Less work than this isn't worth waking a thread for.
 _SLICE_ROWS = 256  # A small model's activations for this many rows stay in the cache.
 _HEAVY_SLICE_ROWS = 32
@@ -28,7 +27,7 @@ _Outcome = tuple[Tensors, Array | None]
 class OnnxForward(Forward):
     def __init__(self, graph: Graph, manifest: Manifest, choice: DeviceChoice) -> None:
         device, heavy = choose_device(choice), graph.num_bytes >= HEAVY_BYTES
-        threads = min(usable_cpus(), _MAX_THREADS)
+        threads = min(usable_cpus(), MAX_THREADS)
         prepared = prepare(graph, manifest, device, threads=threads if heavy else 1)
         self.signature = prepared.signature
         self.batched = prepared.refusal is None

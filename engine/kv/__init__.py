@@ -1,0 +1,6 @@
+"""The KV core: one pool of cells, shared prefixes, and a scheduler that batches sequences."""
+
+from .core import KvCore, KvSequence
+from .segments import Embeddings, Segment, Segments, SegmentSource, Text
+
+__all__ = ["Embeddings", "KvCore", "KvSequence", "Segment", "SegmentSource", "Segments", "Text"]

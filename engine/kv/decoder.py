@@ -1,0 +1,109 @@
+"""Runs the decoder's graph over a pool of cells. Which cells hold what is for others to know."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnxruntime as ort
+
+from ...core.specs import Array
+from ..onnx.devices import Device, Session
+from .architecture import Architecture
+from .graph import DecoderGraph, Precision
+from .weights import Weights
+
+MAX_ROWS = 64
+_WIDTH_STEP = 16
+"""Rows are read in multiples of this, so that sums have the same order in any batch."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Row:
+    """One sequence's share of a pass."""
+
+    embeddings: Array
+    """[new, hidden]"""
+    positions: Array
+    """[sections, new]"""
+    cells: Array
+    """All of the sequence's cells, of which the last `new` are written."""
+    bidirectional: bool = False
+
+
+class Decoder:
+    def __init__(
+        self,
+        architecture: Architecture,
+        weights: Weights,
+        device: Device,
+        *,
+        precision: Precision,
+        num_cells: int,
+        threads: int,
+    ) -> None:
+        self.architecture, self.num_cells = architecture, num_cells
+        graph = DecoderGraph(architecture, weights, precision)
+        self._dtype, self._table = graph.dtype, weights["model.embed_tokens.weight"]
+        session = Session(graph.serialize(), device, threads=threads, weights=graph.initializers)
+
+        # After the cells proper come one that stays zero, for padding to read, since even a masked
+        # NaN would leak; and one for each row's padded position to write.
+        self._zero_cell, stride = num_cells, num_cells + 1 + MAX_ROWS
+        self._head_starts = np.arange(2 * architecture.num_kv_heads) * stride
+        shape = (len(self._head_starts) * stride, architecture.head_size)
+        pools = {
+            f"pool{layer}": ort.OrtValue.ortvalue_from_numpy(
+                np.zeros(shape, self._dtype), device.name, 0
+            )
+            for layer in range(architecture.num_layers)
+        }
+        self._run = session.in_place(
+            {name: (f"new_{name}", pool) for name, pool in pools.items()}, "logits"
+        )
+        self._section_of = np.repeat(np.arange(len(architecture.sections)), architecture.sections)
+        self._group = architecture.num_heads // architecture.num_kv_heads
+
+    def embed(self, tokens: Array) -> Array:
+        return self._table[tokens].astype(self._dtype)
+
+    def run(self, rows: Sequence[Row], *, decoding: bool) -> Array:
+        """float32[rows, vocabulary]: the logits after each row. All must be equally long."""
+        new = len(rows[0].embeddings)
+        # A matrix of one row takes another kernel, which rounds differently.
+        length = 2 if new == 1 and (self._group == 1 or not decoding) else new
+        totals = np.array([len(row.cells) for row in rows])
+        width = -(-totals.max() // _WIDTH_STEP) * _WIDTH_STEP
+
+        x = np.zeros((len(rows), length, self.architecture.hidden_size), self._dtype)
+        angles = np.zeros((len(rows), length, len(self._section_of)), np.float32)
+        read = np.full((len(rows), width), self._zero_cell)
+        write = np.repeat(self._zero_cell + 1 + np.arange(len(rows))[:, None], length, axis=1)
+        visible = np.minimum(totals[:, None] - new + 1 + np.arange(length), totals[:, None])
+        for index, row in enumerate(rows):
+            x[index, :new], write[index, :new] = row.embeddings, row.cells[-new:]
+            angles[index, :new] = row.positions[self._section_of].T
+            read[index, : len(row.cells)] = row.cells
+            if row.bidirectional:
+                visible[index] = len(row.cells)
+        angles = (angles * self.architecture.frequencies).astype(np.float64)
+        hidden = np.arange(width) >= np.repeat(visible, self._group, axis=1)[:, None, :, None]
+        keys, values = (
+            read[:, None] + starts[:, None] for starts in np.split(self._head_starts, 2)
+        )
+        return self._run(
+            {
+                "x": x,
+                "cos": np.cos(angles).astype(self._dtype),
+                "sin": np.sin(angles).astype(self._dtype),
+                "write": (write[..., None] + self._head_starts).reshape(-1, 1),
+                "keys": keys,
+                "values": values,
+                "mask": np.where(hidden, self._dtype.type(-np.inf), self._dtype.type(0)),
+                "last": np.arange(len(rows)) * length + new - 1,
+            }
+        )
+
+
+def cell_bytes(architecture: Architecture, precision: Precision) -> int:
+    values = 2 * architecture.num_layers * architecture.num_kv_heads * architecture.head_size
+    return values * (2 if precision == "float16" else 4)

@@ -1,0 +1,75 @@
+"""What prefill takes: a source of segments, each text or rows of embeddings."""
+
+import abc
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from ...core.specs import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Text:
+    tokens: Sequence[int] | Array
+    bidirectional: bool = False
+    """One block, in which every cell attends to every other."""
+    input: Hashable | None = None
+    """The image or recording that it belongs to."""
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+
+@dataclass(frozen=True, eq=False)
+class Embeddings:
+    rows: Array
+    """[cells, hidden]. They are known again by their values and positions."""
+    bidirectional: bool = False
+    input: Hashable | None = None
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+
+Segment: TypeAlias = Text | Embeddings
+
+
+class SegmentSource(abc.ABC):
+    """It gives its quote before anything is encoded, so that a refusal costs nothing."""
+
+    num_segments: int
+    num_cells: int
+    """Exactly what its segments add up to."""
+    input_cells: Mapping[Hashable, int]
+    """The same for each input, for progress."""
+
+    @abc.abstractmethod
+    def segment(self, index: int) -> Segment:
+        """Called in order, each time once the segment before is finished with, so that one buffer
+        may serve them all.
+        """
+
+    def fill_positions(self, index: int, base: int, positions: Array) -> None:
+        """Fills int64[sections, cells] for a segment of embeddings, with `base` or more. The next
+        segment's base is one past the largest. By default they count up, as text's always do.
+        """
+        positions[:] = base + np.arange(positions.shape[1])
+
+
+class Segments(SegmentSource):
+    """A source for segments that are already at hand."""
+
+    def __init__(self, *segments: Segment) -> None:
+        self._segments = segments
+        self.num_segments, self.num_cells = len(segments), sum(map(len, segments))
+        totals = Counter[Hashable]()
+        for segment in segments:
+            if segment.input is not None:
+                totals[segment.input] += len(segment)
+        self.input_cells = totals
+
+    def segment(self, index: int) -> Segment:
+        return self._segments[index]
