@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from itertools import accumulate
 
 from .errors import MotorpoolError
-from .model import Result, as_error
+from .model import Result, as_error, unwrap
 from .rows import Prediction, PredictRequest
 
 _Waiting = tuple[PredictRequest, "asyncio.Future[Prediction]"]
@@ -26,6 +26,7 @@ class GroupQueue:
         self._waiting: list[_Waiting] = []
         self._smallest_first = False
         self._drainer: asyncio.Task[None] | None = None
+        self._in_flight = False
         self.waiting_rows = 0
 
     def submit(self, request: PredictRequest) -> "asyncio.Future[Prediction]":
@@ -34,9 +35,21 @@ class GroupQueue:
         future: asyncio.Future[Prediction] = loop.create_future()
         self._waiting.append((request, future))
         self.waiting_rows += request.steps.size
-        if self._drainer is None:
+        if self._drainer is None and not self._in_flight:
             self._drainer = loop.create_task(self._drain())
         return future
+
+    async def lead(self, request: PredictRequest) -> Prediction:
+        """As `submit`, but an idle queue runs it in this task, before any other can join it."""
+        if self._drainer is not None or self._in_flight:
+            return await self.submit(request)
+        self._in_flight = True
+        try:
+            return unwrap((await self._run([request]))[0])
+        finally:
+            self._in_flight = False
+            if self._waiting:
+                self._drainer = asyncio.create_task(self._drain())
 
     async def flush(self) -> None:
         """Waits for the requests that are queued now."""

@@ -12,6 +12,8 @@ from ..core.specs import BYTES, Array, Spaces
 from .limits import Limits
 from .metrics import ModelMetrics
 
+_OWN_BATCH_ROWS = 64
+"""A request this large is already an efficient pass, so it doesn't wait to see if others come."""
 _SMALL_ROWS = 16
 _SMALL_HEADROOM = 1.25
 """Small requests may overfill the queue by this much, so that large ones can't lock them out."""
@@ -42,9 +44,11 @@ class Batcher(RuntimeModel):
         self.pending_rows += num_rows
         self._pending_bytes += num_bytes
         try:
-            if self._model.fuses_predicts:
-                return await self._queue.submit(request)
-            return await self._model.predict(request)
+            if not self._model.fuses_predicts:
+                return await self._model.predict(request)
+            if num_rows >= _OWN_BATCH_ROWS:
+                return await self._queue.lead(request)
+            return await self._queue.submit(request)
         finally:
             self.pending_rows -= num_rows
             self._pending_bytes -= num_bytes
