@@ -7,11 +7,12 @@ BIN := .venv/bin
 # Generated code runs on its generator's protobuf or later, so this pin is the client's floor.
 PROTOC := $(UV) tool run --quiet --python '>=3.11,<3.13' --from grpcio-tools==1.65.5 \
 	python -m grpc_tools.protoc -Imotorpool/protos=protos
+PEERS := build/peers/installed
 GENERATED := build/generated/motorpool/protos
 
 PYTEST := UV=$(abspath $(UV)) $(BIN)/pytest
 
-.PHONY: setup demo test test-slow soak check bench protos generated
+.PHONY: setup demo test test-slow parity soak check bench protos generated
 
 setup: $(UV)
 	$(UV) sync --quiet --locked --compile-bytecode --extra $(RUNTIME) --extra sim --extra ray
@@ -29,6 +30,14 @@ test: setup
 test-slow: setup
 	$(PYTEST) tests/slow $(ARGS)
 
+parity: setup $(PEERS)
+	$(PYTEST) tests/parity --capture=no $(ARGS)
+
+$(PEERS): benchmarks/peers.txt | setup
+	$(BIN)/python -m venv $(@D)
+	$(@D)/bin/pip install --quiet --requirement $<
+	touch $@
+
 soak: setup
 	$(PYTEST) tests/test_soak.py --long --capture=no --timeout=1800 $(ARGS)
 
@@ -41,7 +50,7 @@ check: setup generated
 		cmp -s $$file protos/$${file##*/} || { echo "protos/$${file##*/} is stale: run make protos"; exit 1; }; \
 	done
 
-bench: setup
+bench: setup $(PEERS)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 protos: generated

@@ -5,7 +5,7 @@ import sys
 
 from tests.support import released
 
-NAMES = ("rollouts", "lanes", "robots", "adapters", "prefetch", "results")
+NAMES = ("rollouts", "lanes", "robots", "adapters", "prefetch", "results", "language")
 
 
 def main(names: list[str]) -> None:
