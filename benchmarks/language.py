@@ -104,7 +104,7 @@ def run() -> Iterator[Figure]:
             "genai": functools.partial(peers.call, "decode_rate", **peer, **work),
         }
         name = f"decoding at context {context:,}, of onnxruntime-genai"
-        yield share(name, *interleaved(trials, 3).values(), "tokens/s", at_least)
+        yield share(name, *interleaved(trials, 7).values(), "tokens/s", at_least)
 
     system, rest = tokens[:SYSTEM_TOKENS].tolist(), tokens[SYSTEM_TOKENS:]
     turns = rest[: CHATS * TURNS * TURN_TOKENS].reshape(CHATS, TURNS, -1).tolist()

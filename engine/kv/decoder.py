@@ -1,5 +1,6 @@
 """Runs the decoder's graph over a pool of cells. Which cells hold what is for others to know."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -93,15 +94,35 @@ class Decoder:
         return self._run(
             {
                 "x": x,
-                "cos": np.cos(angles).astype(self._dtype),
-                "sin": np.sin(angles).astype(self._dtype),
-                "write": (write[..., None] + self._head_starts).reshape(-1, 1),
+                "cos": self._for_each_vector(np.cos(angles), 1),
+                "sin": self._for_each_vector(np.sin(angles), 0),
+                "write": (write[..., None] + self._head_starts).reshape(1, -1, 1),
                 "keys": keys,
                 "values": values,
                 "mask": np.where(hidden, self._dtype.type(-np.inf), self._dtype.type(0)),
                 "last": np.arange(len(rows)) * length + new - 1,
+                **_layout(len(rows), length, self.architecture.num_kv_heads, self._group),
             }
         )
+
+    def _for_each_vector(self, turning: Array, still: int) -> Array:
+        heads, kv = self.architecture.num_heads, self.architecture.num_kv_heads
+        spread = np.full((*turning.shape[:2], heads + 2 * kv, turning.shape[2]), still, self._dtype)
+        spread[:, :, : heads + kv] = turning[:, :, None]
+        return spread.reshape(1, -1, turning.shape[2])
+
+
+@functools.lru_cache(32)
+def _layout(rows: int, length: int, kv: int, group: int) -> dict[str, Array]:
+    """A head's queries become further positions of its key head, so that no key is repeated."""
+    vectors = np.arange(rows * length * kv * (group + 2)).reshape(rows, length, -1)
+    queries = vectors[..., : kv * group].reshape(rows, length, kv, group).swapaxes(1, 2)
+    row, position, head = np.indices((rows, length, kv * group), np.int64)
+    return {
+        "queries": np.ascontiguousarray(queries.reshape(rows, kv, -1)),
+        "fresh": vectors[..., kv * group :].flatten(),
+        "gathered": np.stack([0 * row, row, head // group, position * group + head % group], -1),
+    }
 
 
 def cell_bytes(architecture: Architecture, precision: Precision) -> int:

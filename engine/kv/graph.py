@@ -1,16 +1,20 @@
 """Builds a decoder whose keys and values live in flat pools. No exporter emits this graph.
 
-For B sequences of Q new positions each, which attend to W cells:
+For B sequences of Q new positions each, which attend to W cells. A position is projected to H
+vectors: its query heads, its key heads, then its value heads.
 
     x        [B, Q, hidden]        embeddings
-    cos, sin [B, Q, head / 2]
-    write    [B * Q * 2 * kv, 1]   the pool row for each position's keys, then its values
+    cos, sin [1, B * Q * H, head / 2]  for each vector. Values turn by an angle of 0.
+    queries  [B, kv, Q * group]    which vectors are each key head's queries
+    fresh    [B * Q * 2 * kv]      which are keys and values
+    write    [1, B * Q * 2 * kv, 1]    the pool rows that those go to
     keys, values [B, kv, W]        the pool rows to read
     mask     [B, 1, Q * group, W]  0 where a query may attend, else -inf
+    gathered [B, Q, heads, 4]      where each head's result is in [1, B, kv, Q * group]
     last     [B]                   which of the B * Q positions get logits
     pool<i>  [2 * kv * cells, head], also bound as the output new_pool<i>
 
-A head's queries are laid out as further positions of its key head, so that no key is repeated.
+The indices are worked out once a pass, in place of reshapes and transposes in every layer.
 """
 
 from typing import Any, Literal, TypeAlias
@@ -26,6 +30,7 @@ from .weights import Weights
 Precision: TypeAlias = Literal["float32", "float16", "int8"]
 
 _INT8_BLOCK = 32
+_INDICES = ("queries", "fresh", "write", "keys", "values", "gathered", "last")
 
 
 class DecoderGraph:
@@ -36,16 +41,15 @@ class DecoderGraph:
         self.initializers: dict[str, Array] = {}
         """The weights, which the model only names, since protobuf stops at 2 GB."""
 
-        x = "x"
+        x, normed = "x", self._norm("x", "model.layers.0.input_layernorm")
         for layer in range(architecture.num_layers):
-            name = f"model.layers.{layer}"
-            x = self._op("Add", x, self._attention(self._norm(x, f"{name}.input_layernorm"), layer))
-            x = self._op(
-                "Add", x, self._mlp(self._norm(x, f"{name}.post_attention_layernorm"), name)
+            name, last = f"model.layers.{layer}", layer == architecture.num_layers - 1
+            x, normed = self._add_and_norm(
+                x, self._attention(normed, layer), f"{name}.post_attention_layernorm"
             )
-        x = self._norm(
-            self._op("Gather", self._reshape(x, -1, architecture.hidden_size), "last"), "model.norm"
-        )
+            following = "model.norm" if last else f"model.layers.{layer + 1}.input_layernorm"
+            x, normed = self._add_and_norm(x, self._mlp(normed, name), following)
+        x = self._op("Gather", self._reshape(normed, -1, architecture.hidden_size), "last")
         head = "model.embed_tokens" if architecture.tied_embeddings else "lm_head"
         self._op("Cast", self._project(x, head), output="logits", to=onnx.TensorProto.FLOAT)
 
@@ -53,7 +57,7 @@ class DecoderGraph:
         real, whole = helper.np_dtype_to_tensor_dtype(self.dtype), onnx.TensorProto.INT64
         pools = [f"pool{layer}" for layer in range(self._shape.num_layers)]
         types = dict.fromkeys(("x", "cos", "sin", "mask", *pools), real)
-        types |= dict.fromkeys(("write", "keys", "values", "last"), whole)
+        types |= dict.fromkeys(_INDICES, whole)
         graph = helper.make_graph(
             self._nodes,
             "decoder",
@@ -69,20 +73,14 @@ class DecoderGraph:
         return helper.make_model(graph, ir_version=11, opset_imports=opsets).SerializeToString()
 
     def _attention(self, x: str, layer: int) -> str:
-        shape, name = self._shape, f"model.layers.{layer}.self_attn"
-        heads, kv, size = shape.num_heads, shape.num_kv_heads, shape.head_size
+        name = f"model.layers.{layer}.self_attn"
         packed = self._project(x, *(f"{name}.{part}_proj" for part in "qkv"))
-        turning, values = self._split(packed, (heads + kv) * size, kv * size)
-        turned = self._op("RotaryEmbedding", turning, "cos", "sin", num_heads=heads + kv)
-        queries, keys = self._split(turned, heads * size, kv * size)
-        new = self._reshape(self._op("Concat", keys, values, axis=-1), -1, size)
-        pool = self._op("ScatterND", f"pool{layer}", "write", new, output=f"new_pool{layer}")
-
-        by_head = self._op("Transpose", self._reshape(queries, 0, 0, kv, -1), perm=[0, 2, 1, 3])
-        attended = self._attend(self._reshape(by_head, 0, 0, -1, size), pool)
-        by_position = self._op(
-            "Transpose", self._reshape(attended, 0, 0, -1, heads // kv * size), perm=[0, 2, 1, 3]
-        )
+        vectors = self._reshape(packed, 1, -1, self._shape.head_size)
+        turned = self._op("RotaryEmbedding", vectors, "cos", "sin", num_heads=1)
+        fresh = self._op("Gather", turned, "fresh", axis=1)
+        pool = self._op("ScatterND", f"pool{layer}", "write", fresh, output=f"new_pool{layer}")
+        attended = self._attend(self._op("Gather", turned, "queries", axis=1), pool)
+        by_position = self._op("GatherND", attended, "gathered")
         return self._project(self._reshape(by_position, 0, 0, -1), f"{name}.o_proj")
 
     def _attend(self, queries: str, pool: str) -> str:
@@ -111,6 +109,20 @@ class DecoderGraph:
         scale = self._weight(self._weights[f"{name}.weight"].astype(self.dtype))
         return self._op("RMSNormalization", x, scale, epsilon=self._shape.norm_epsilon)
 
+    def _add_and_norm(self, x: str, update: str, name: str) -> tuple[str, str]:
+        inputs = [update, x, self._weight(self._weights[f"{name}.weight"].astype(self.dtype))]
+        total, normed = f"sum{len(self._nodes)}", f"v{len(self._nodes)}"
+        self._nodes.append(
+            helper.make_node(
+                "SkipSimplifiedLayerNormalization",
+                inputs,
+                [normed, "", "", total],
+                domain="com.microsoft",
+                epsilon=self._shape.norm_epsilon,
+            )
+        )
+        return total, normed
+
     def _project(self, x: str, *names: str) -> str:
         """The outputs of these linear layers, side by side."""
         matrix = np.concatenate([self._weights[f"{name}.weight"] for name in names])
@@ -135,16 +147,8 @@ class DecoderGraph:
         return self._op("Add", y, self._weight(bias.astype(self.dtype)))
 
     def _reshape(self, x: str, *shape: int) -> str:
-        return self._op("Reshape", x, self._integers(shape))
-
-    def _split(self, x: str, *sizes: int) -> list[str]:
-        inputs = [x, self._integers(sizes)]
-        outputs = [f"v{len(self._nodes)}_{index}" for index in range(len(sizes))]
-        self._nodes.append(helper.make_node("Split", inputs, outputs, axis=-1))
-        return outputs
-
-    def _integers(self, values: tuple[int, ...]) -> str:
-        return self._op("Constant", value=numpy_helper.from_array(np.array(values, np.int64)))
+        sizes = self._op("Constant", value=numpy_helper.from_array(np.array(shape, np.int64)))
+        return self._op("Reshape", x, sizes)
 
     def _weight(self, values: Array) -> str:
         self.initializers[name := f"w{len(self.initializers)}"] = values

@@ -9,7 +9,7 @@ import itertools
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ from theine_core import TlfuCore
 from ...core.specs import Array
 from .tokenizer import Tokenizer
 
-_SLOTS = 4096
+_SLOTS = 1024
 _BOUNDARY_BYTES = 200
 _KEY_CHARS = 128
 
@@ -33,7 +33,7 @@ class CacheStatistics(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class _Record:
-    """A text up to its last boundary, which serves all its boundaries."""
+    """A text and its tokens, shared with the caller, which serve all its boundaries."""
 
     text: str
     ids: Array
@@ -43,7 +43,7 @@ class _Record:
 
 
 class PrefixCache:
-    """`encode` always equals the plain tokenizer's. Any thread may call it."""
+    """`encode` always equals the plain tokenizer's, but may be read-only. Any thread may call it."""
 
     def __init__(
         self, tokenizer: Tokenizer, *, max_bytes: int = 2**26, min_chars: int = 1024
@@ -54,12 +54,14 @@ class PrefixCache:
         self.on_miss: list[Callable[[], None]] = []
         # Tokens that are matched after normalisation are sought only between these.
         matched = {t.content: (i, t) for i, t in tokenizer.added.items() if not t.normalized}
-        self._contents = sorted(matched, key=len, reverse=True)
-        self._pattern = re.compile("|".join(map(re.escape, self._contents)))
+        contents = sorted(matched, key=len, reverse=True)
+        self._longest = max(map(len, contents), default=0)
+        self._pattern = re.compile("|".join(map(re.escape, contents)))
         self._boundaries = {
             c: i for c, (i, t) in matched.items() if t.special and not t.single_word
         }
-        self._boundary_ids = np.array([*self._boundaries.values()], np.int32)
+        self._is_boundary = np.zeros(max(self._boundaries.values(), default=0) + 2, bool)
+        self._is_boundary[[*self._boundaries.values()]] = True
         self._wrapping = self._find_wrapping()
         self._min_chars = min_chars if self._wrapping is not None else sys.maxsize
 
@@ -101,62 +103,69 @@ class PrefixCache:
             return CacheStatistics(self._hits, self._misses, len(self._index), self._num_bytes)
 
     def _encode(self, text: str) -> tuple[Array, bool]:
-        for match in self._from_the_end(text):
-            if (prefix := self._look_up(text, match.end())) is not None and self._is_clean_cut(
-                text, match
-            ):
-                rest = self._plain(text[match.start() :])
+        with self._lock:
+            found = self._deepest_hit(text)
+        if found is not None:
+            match, prefix = found
+            rest = self._plain(text[match.start() :])
+            if len(rest) and rest[0] == prefix[-1]:
                 ids = np.concatenate([prefix[:-1], rest])
-                if len(rest) and rest[0] == prefix[-1]:
-                    self._store(text, ids, match.start(), len(prefix) - 1, only_deepest=True)
-                    return ids, True
+                self._store(
+                    text, ids, self._ends(text, match.start(), ids, len(prefix) - 1)[1:][-1:]
+                )
+                return ids, True
         ids = self._plain(text)
-        self._store(text, ids, 0, 0, only_deepest=False)
+        self._store(text, ids, self._ends(text, 0, ids, 0))
         return ids, False
 
-    def _from_the_end(self, text: str) -> Iterator[re.Match[str]]:
-        """Likely boundaries, deepest first, without scanning more of the text than is needed."""
+    def _deepest_hit(self, text: str) -> tuple[re.Match[str], Array] | None:
+        """It scans from the end, and no more of the text than is needed."""
         stop, window = len(text), 1024
         while stop > 0:
             start = max(0, stop - window)
-            found = self._pattern.finditer(text, start, stop + len(self._contents[0]))
-            yield from reversed([m for m in found if m.start() < stop and m[0] in self._boundaries])
+            for match in reversed([*self._pattern.finditer(text, start, stop + self._longest)]):
+                end = match.end()
+                record, count = self._index.get(_key(text, end), (None, 0))
+                if (
+                    record is not None
+                    and (text.startswith(record.text) or text.startswith(record.text[:end]))
+                    and self._is_clean_cut(text, end)
+                ):
+                    self._policy.access(record.slots)
+                    return match, record.ids[:count]
             stop, window = start, window * 4
+        return None
 
-    def _look_up(self, text: str, end: int) -> Array | None:
-        with self._lock:
-            record, count = self._index.get(_key(text, end), (None, 0))
-            if record is None or not text.startswith(record.text[:end]):
-                return None
-            self._policy.access(record.slots)
-            return record.ids[:count]
-
-    def _is_clean_cut(self, text: str, match: re.Match[str]) -> bool:
+    def _is_clean_cut(self, text: str, end: int) -> bool:
         """Whether no token could begin before the cut and cross it, given what now follows."""
-        starts = range(max(0, match.end() - len(self._contents[0]) + 1), match.end())
-        found = (self._pattern.match(text, start) for start in starts)
-        return all(other is None or other.end() <= match.end() for other in found)
+        start, stop = max(0, end - self._longest), end + self._longest
+        while (other := self._pattern.search(text, start, stop)) and other.start() < end:
+            if other.end() > end:
+                return False
+            start = other.start() + 1
+        return True
 
-    def _store(self, text: str, ids: Array, start: int, first: int, *, only_deepest: bool) -> None:
-        """Stores boundaries of `text[start:]`, whose tokens are `ids[first:]`."""
+    def _ends(self, text: str, start: int, ids: Array, first: int) -> list[tuple[int, int]]:
+        """Each boundary in characters and in tokens, of `text[start:]`, which is `ids[first:]`."""
         matches = [m for m in self._pattern.finditer(text, start) if m[0] in self._boundaries]
-        places = first + np.flatnonzero((ids[first:, None] == self._boundary_ids).any(axis=1))
+        rest = ids[first:]
+        (places,) = self._is_boundary.take(rest, mode="clip").nonzero()
         # They differ where, say, the model itself emits a special token for what it doesn't know.
-        if [self._boundaries[m[0]] for m in matches] != ids[places].tolist():
+        if [self._boundaries[m[0]] for m in matches] != rest[places].tolist():
+            return []
+        return [(m.end(), first + i + 1) for m, i in zip(matches, places.tolist(), strict=True)]
+
+    def _store(self, text: str, ids: Array, ends: list[tuple[int, int]]) -> None:
+        num_bytes = sys.getsizeof(text) + ids.nbytes + _BOUNDARY_BYTES * len(ends)
+        if not ends or (weight := -(-num_bytes // self._slot_bytes)) > self._num_slots:
             return
-        ends = [(m.end(), place + 1) for m, place in zip(matches, places.tolist(), strict=True)]
-        if not (ends := ends[1:][-1:] if only_deepest else ends):
-            return
-        kept, keys = text[: ends[-1][0]], [_key(text, end) for end, _ in ends]
-        num_bytes = sys.getsizeof(kept) + 4 * ends[-1][1] + _BOUNDARY_BYTES * len(ends)
-        if (weight := -(-num_bytes // self._slot_bytes)) > self._num_slots:
-            return
+        ids.flags.writeable = False
         with self._lock:
             slots = list(itertools.islice(self._slot_ids, weight))
-            record = _Record(kept, ids[: ends[-1][1]].copy(), keys, slots, num_bytes)
-            self._index.update(
-                (key, (record, count)) for key, (_, count) in zip(keys, ends, strict=True)
-            )
+            record = _Record(text, ids, [], slots, num_bytes)
+            for end, count in ends:
+                record.keys.append(key := _key(text, end))
+                self._index[key] = record, count
             self._owners.update(dict.fromkeys(slots, record))
             self._num_bytes += num_bytes
             for slot in self._policy.set([(slot, 0) for slot in slots]):

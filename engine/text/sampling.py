@@ -21,6 +21,10 @@ class Sampler:
 
     def pick(self, logits: Array, legal: Array | None, position: int) -> int | None:
         """None if no token is legal. The draw depends on the seed and the position alone."""
+        if not self.milli_temperature:
+            best = int(logits.argmax())
+            if legal is None or legal[best]:
+                return best
         tokens = np.arange(len(logits)) if legal is None else np.flatnonzero(legal)
         if not len(tokens):
             return None
