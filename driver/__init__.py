@@ -1,5 +1,6 @@
 """The client. `motorpool.driver.rollout` evaluates policies in Gymnasium envs."""
 
+from ..core.text import Sampling
 from .aio import AsyncConnection, AsyncEpisode, AsyncLanes, LaneError, connect_async
 from .client import Connection, Episode, Lanes, connect
 from .endpoint import Endpoint
@@ -14,6 +15,7 @@ __all__ = [
     "Episode",
     "LaneError",
     "Lanes",
+    "Sampling",
     "connect",
     "connect_async",
     "connect_text",
