@@ -208,3 +208,16 @@ async def test_a_replaced_model_is_freed_once_its_last_episode_ends(models):
         await asyncio.to_thread(until, lambda: old() is None, 2)
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("cancelled", [False, True])
+async def test_a_large_request_runs_at_once_and_others_merge_behind_it(cancelled):
+    service = Service()
+    large = await service.submit(rows(64))
+    behind = [await service.submit(rows(count)) for count in (1, 64)]
+    assert service.model.passes == [[64]]
+    if cancelled:
+        large.cancel()
+    service.model.open()
+    await asyncio.gather(*behind)
+    assert (service.model.passes, large.cancelled()) == ([[64], [1, 64]], cancelled)

@@ -59,6 +59,7 @@ def test_a_bundle_stands_without_its_source(tmp_path):
         ({"hidden_size": 32}, "should be floats of"),
         ({"num_hidden_layers": 3}, "has no tensor"),
         ({"num_hidden_layers": 1}, "tensors that aren't implemented"),
+        ({"rms_norm_eps": float("nan")}, "rms_norm_eps"),
         ({"num_attention_heads": None}, "lacks a setting"),
     ],
 )

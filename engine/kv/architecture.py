@@ -75,6 +75,9 @@ class Architecture:
         if config.get("mlp_bias"):
             biased |= {"gate_proj", "up_proj", "down_proj"}
         theta = float(rope.get("rope_theta") or config.get("rope_theta") or 10_000)
+        epsilon = float(config.get("rms_norm_eps", 1e-6))
+        if not (theta > 0 and epsilon >= 0):
+            raise ValueError("rope_theta and rms_norm_eps must be positive numbers")
         return cls(
             num_layers=int(config["num_hidden_layers"]),
             hidden_size=int(config["hidden_size"]),
@@ -84,7 +87,7 @@ class Architecture:
             head_size=head_size,
             vocab_size=int(config["vocab_size"]),
             max_positions=int(config["max_position_embeddings"]),
-            norm_epsilon=float(config.get("rms_norm_eps", 1e-6)),
+            norm_epsilon=epsilon,
             tied_embeddings=bool(config.get("tie_word_embeddings")),
             biased=frozenset(biased),
             frequencies=_frequencies(theta, head_size, rope),

@@ -43,7 +43,7 @@ class _Record:
 
 
 class PrefixCache:
-    """`encode` always equals the plain tokenizer's, but may be read-only. Any thread may call it."""
+    """`encode` equals the plain tokenizer's, but may be read-only. Any thread may call it."""
 
     def __init__(
         self, tokenizer: Tokenizer, *, max_bytes: int = 2**26, min_chars: int = 1024
