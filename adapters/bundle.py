@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -92,7 +93,7 @@ class Bundle:
             raise PolicyError(
                 f"{', '.join(changed or [PROFILE])} changed after the profile in {path} was "
                 "recorded. Restore the bundle or, if the change is meant, run "
-                "`motorpool record --replace`"
+                f"`motorpool record {shlex.quote(str(self.folder))} --replace`"
             )
         return actual
 

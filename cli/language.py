@@ -77,7 +77,9 @@ def generate(
 
 
 async def _print(pieces: AsyncGenerator[Piece]) -> None:
-    async with contextlib.aclosing(pieces):
-        async for piece in pieces:
-            print(printable(piece.text), end="", flush=True)
-    print()
+    try:
+        async with contextlib.aclosing(pieces):
+            async for piece in pieces:
+                print(printable(piece.text), end="", flush=True)
+    finally:
+        print(flush=True)

@@ -1,6 +1,7 @@
 """The contract for a served language model: generating text, and scoring options."""
 
 import abc
+import numbers
 from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -37,21 +38,27 @@ class Sampling:
 
     def __post_init__(self) -> None:
         for name, sound, wanted in (
-            ("max_tokens", 1 <= self.max_tokens < 2**31, "1 or more"),
+            ("max_tokens", _is_whole(self.max_tokens, 1, 2**31), "a whole number from 1"),
             ("temperature", 0 <= self.temperature <= 100, "from 0 to 100"),
-            ("top_k", self.top_k is None or 1 <= self.top_k < 2**31, "1 or more"),
+            (
+                "top_k",
+                self.top_k is None or _is_whole(self.top_k, 1, 2**31),
+                "a whole number from 1",
+            ),
             ("top_p", 0 < self.top_p <= 1, "above 0, up to 1"),
-            ("seed", self.seed is None or 0 <= self.seed < 2**64, "from 0 to 2^64 - 1"),
+            ("seed", self.seed is None or _is_whole(self.seed, 0, 2**64), "from 0 to 2^64 - 1"),
             (
                 "stop",
                 not isinstance(self.stop, str) and all(self.stop) and len(self.stop) <= MAX_STOPS,
-                f"a list of up to {MAX_STOPS} texts",
+                f"a list of up to {MAX_STOPS} texts, none of them empty",
             ),
         ):
             if not sound:
-                raise InvalidInputError(
-                    f"{name} must be {wanted}, not {str(getattr(self, name))[:80]}"
-                )
+                raise InvalidInputError(f"{name} must be {wanted}, not {getattr(self, name)!r:.80}")
+
+
+def _is_whole(value: object, low: int, high: int) -> bool:
+    return isinstance(value, numbers.Integral) and low <= int(value) < high
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,12 @@ from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
 from ..core import text_codec
-from ..core.errors import InvalidInputError, OverloadedError
+from ..core.errors import (
+    DeadlineExceededError,
+    InvalidInputError,
+    OverloadedError,
+    UnreachableError,
+)
 from ..core.text import Message, OptionScores, Piece, Sampling, check_options
 from ..protos import text_pb2 as pb
 from .endpoint import Endpoint
@@ -66,6 +71,12 @@ class AsyncTextClient:
                         begun = True
                         yield data
                 return
+            except (DeadlineExceededError, UnreachableError) as error:
+                if not begun:
+                    raise
+                gone = isinstance(error, UnreachableError)
+                why = "the server stopped or was lost" if gone else "the timeout passed"
+                raise type(error)(f"the answer was cut short: {why}") from error
             except OverloadedError as error:
                 if begun or time.monotonic() + error.retry_after_ms / 1000 >= deadline:
                     raise
@@ -118,12 +129,11 @@ async def connect_text_async(address: str, **options: Any) -> AsyncGenerator[Asy
 def to_messages(prompt: Prompt) -> list[Message]:
     if isinstance(prompt, str):
         return [Message("user", prompt)]
-    try:
-        return [Message(**m) if isinstance(m, Mapping) else Message(*m) for m in prompt]
-    except TypeError:
-        raise InvalidInputError(
-            "a prompt is text, or a list of messages with a role and content"
-        ) from None
+    with contextlib.suppress(TypeError):
+        messages = [Message(**m) if isinstance(m, Mapping) else Message(*m) for m in prompt]
+        if not any(None in message for message in messages):  # protobuf would send it as "".
+            return messages
+    raise InvalidInputError("a prompt is text, or a list of messages with a role and content")
 
 
 async def _next(pieces: AsyncGenerator[Piece]) -> Piece | None:

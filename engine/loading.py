@@ -41,6 +41,8 @@ def load_language_model(folder: str | Path, *, device: DeviceChoice = "auto") ->
         from ..adapters.bundle import MANIFEST, Bundle
         from .assembly import load_language_bundle
 
+        if not Path(folder).exists():
+            raise PolicyError(f"there is no folder {folder}. A server is grpc://HOST:PORT")
         bundle = Bundle.open(Path(folder)) if (Path(folder) / MANIFEST).exists() else None
         if bundle is None or bundle.manifest.decoder is None:
             raise PolicyError(

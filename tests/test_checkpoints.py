@@ -58,7 +58,7 @@ def test_a_bundle_stands_without_its_source(tmp_path):
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"hidden_size": 32}, "should be floats of"),
         ({"num_hidden_layers": 3}, "has no tensor"),
-        ({"num_hidden_layers": 1}, "tensors that aren't implemented"),
+        ({"num_hidden_layers": 1}, "doesn't call for"),
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps"),
         ({"num_attention_heads": None}, "lacks a setting"),
     ],

@@ -118,10 +118,11 @@ def test_leaving_a_stream_frees_its_cells(server, client):
         ([("robot", "hi")], InvalidInputError, "a role is one of"),
         ([], InvalidInputError, "at least one message"),
         ([{"text": "hi"}], InvalidInputError, "role and content"),
+        ([("user", None)], InvalidInputError, "role and content"),
         ("z" * 5000, TooLargeError, "context"),
         ("z" * 500_000, TooLargeError, "context"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_bad_prompts_get_typed_errors(client, prompt, error, message):
     with pytest.raises(error, match=message):

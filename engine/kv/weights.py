@@ -38,9 +38,7 @@ class Weights:
         if extra := [
             name for name in self._files.keys() - expected.keys() if not name.endswith(_DERIVED)
         ]:
-            raise PolicyError(
-                f"the checkpoint has tensors that aren't implemented, such as {min(extra)}"
-            )
+            raise PolicyError(f"config.json doesn't call for some tensors, such as {min(extra)}")
 
     def __getitem__(self, name: str) -> Array:
         """In the type that it is stored in."""

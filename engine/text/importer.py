@@ -17,6 +17,8 @@ def import_checkpoint(source: str, out: Path, *, int8: bool = False) -> None:
         raise InvalidInputError(f"{out} exists and isn't an empty folder")
     folder, origin = Path(source), Path(source).resolve().name
     if not folder.is_dir():
+        if folder.exists() or folder.is_absolute() or source.startswith("."):
+            raise PolicyError(f"{source} isn't a folder")
         # What can't run is refused before its gigabytes are fetched.
         Architecture.from_config(read_json(_download(source, [CONFIG]) / CONFIG))
         folder = _download(source, [*SMALL_FILES, WEIGHT_FILES])
