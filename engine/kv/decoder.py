@@ -119,9 +119,9 @@ def _layout(rows: int, length: int, kv: int, group: int) -> dict[str, Array]:
     queries = vectors[..., : kv * group].reshape(rows, length, kv, group).swapaxes(1, 2)
     row, position, head = np.indices((rows, length, kv * group), np.int64)
     return {
-        "queries": np.ascontiguousarray(queries.reshape(rows, kv, -1)),
+        "queries": np.stack([0 * queries, queries], -1).reshape(rows, kv, -1, 2),
         "fresh": vectors[..., kv * group :].flatten(),
-        "gathered": np.stack([0 * row, row, head // group, position * group + head % group], -1),
+        "gathered": np.stack([row, head // group, position * group + head % group], -1),
     }
 
 

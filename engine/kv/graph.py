@@ -5,12 +5,12 @@ vectors: its query heads, its key heads, then its value heads.
 
     x        [B, Q, hidden]        embeddings
     cos, sin [1, B * Q * H, head / 2]  for each vector. Values turn by an angle of 0.
-    queries  [B, kv, Q * group]    which vectors are each key head's queries
+    queries  [B, kv, Q * group, 2] which vectors are each key head's queries
     fresh    [B * Q * 2 * kv]      which are keys and values
     write    [1, B * Q * 2 * kv, 1]    the pool rows that those go to
     keys, values [B, kv, W]        the pool rows to read
     mask     [B, 1, Q * group, W]  0 where a query may attend, else -inf
-    gathered [B, Q, heads, 4]      where each head's result is in [1, B, kv, Q * group]
+    gathered [B, Q, heads, 3]      where each head's result is in [B, kv, Q * group]
     last     [B]                   which of the B * Q positions get logits
     pool<i>  [2 * kv * cells, head], also bound as the output new_pool<i>
 
@@ -79,19 +79,14 @@ class DecoderGraph:
         turned = self._op("RotaryEmbedding", vectors, "cos", "sin", num_heads=1)
         fresh = self._op("Gather", turned, "fresh", axis=1)
         pool = self._op("ScatterND", f"pool{layer}", "write", fresh, output=f"new_pool{layer}")
-        attended = self._attend(self._op("Gather", turned, "queries", axis=1), pool)
+        attended = self._attend(self._op("GatherND", turned, "queries"), pool)
         by_position = self._op("GatherND", attended, "gathered")
         return self._project(self._reshape(by_position, 0, 0, -1), f"{name}.o_proj")
 
     def _attend(self, queries: str, pool: str) -> str:
         """The one place to change for a paged or flash kernel."""
-        scale = self._shape.head_size**-0.5
-        keys = self._op("Gather", pool, "keys")
-        scores = self._op(
-            "FusedMatMul", queries, keys, domain="com.microsoft", transB=1, alpha=scale
-        )
-        weights = self._op("Softmax", self._op("Add", scores, "mask"), axis=-1)
-        return self._op("MatMul", weights, self._op("Gather", pool, "values"))
+        keys, values = (self._op("Gather", pool, rows) for rows in ("keys", "values"))
+        return self._op("Attention", queries, keys, values, "mask")
 
     def _mlp(self, x: str, layer: str) -> str:
         gate = self._op(
