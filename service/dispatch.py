@@ -55,12 +55,15 @@ class Dispatch:
     def ready(self) -> bool:
         return not self._budget.closed
 
+    def check_ready(self) -> None:
+        if not self.ready:
+            raise OverloadedError("the server is shutting down", 1000)
+
     def resolve(
         self, alias: str | None, spaces: Spaces, playback: Playback, *, pin: bool = False
     ) -> tuple[str, ServedRoute]:
         """Opens a route, and gives its id, which is a secret."""
-        if not self.ready:
-            raise OverloadedError("the server is shutting down", 1000)
+        self.check_ready()
         if len(self._routes) >= self.limits.max_routes:
             raise OverloadedError(
                 f"max-routes is {self.limits.max_routes:,}, and all are open", 1000

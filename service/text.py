@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncGenerator, Generator, Sequence
 from dataclasses import replace
 
-from ..core.errors import MotorpoolError, OverloadedError, UnsupportedError
+from ..core.errors import MotorpoolError, UnsupportedError
 from ..core.model import as_error
 from ..core.rows import Usage
 from ..core.text import Message, OptionScores, Piece, Sampling, TextModel
@@ -54,8 +54,7 @@ def _request(dispatch: Dispatch, alias: str | None) -> Generator[tuple[Entry, Te
         raise dispatch.refused(error) from None
     metrics, outcome, start = dispatch.begin(entry.alias), CANCELLED, time.perf_counter()
     try:
-        if not dispatch.ready:
-            raise OverloadedError("the server is shutting down", 1000)
+        dispatch.check_ready()
         if not isinstance(entry.backend, TextModel):
             raise UnsupportedError(f"{entry.alias!r} is a policy, not a language model")
         yield entry, entry.backend
