@@ -60,3 +60,5 @@ generated: $(UV)
 	@rm -rf build/generated && mkdir -p build/generated
 	@$(PROTOC) --python_out=build/generated --pyi_out=build/generated \
 		--grpc_python_out=build/generated $(addprefix motorpool/,$(wildcard protos/*.proto))
+
+include sdks/sdks.mk

@@ -28,7 +28,9 @@ class Window:
         self, size: int, dtype: np.dtype[Any], *, length: int, stride: int, repeat_first: bool
     ) -> None:
         self._stride, self._repeat_first = stride, repeat_first
-        self._store = CellStore(((length - 1) * stride + 1, size), dtype)
+        self.reach = (length - 1) * stride
+        """How many steps back it goes."""
+        self._store = CellStore((self.reach + 1, size), dtype)
         self.episode_bytes = self._store.episode_bytes
 
     def advance(

@@ -89,6 +89,7 @@ class InputAdapter:
             self.described.append(self._pieces[0].text)
         self._check_layout(where, parts, declared)
         self.history_bytes = sum(p.window.episode_bytes for p in self._pieces if p.window)
+        self.reach = max((p.window.reach for p in self._pieces if p.window), default=0)
         self.row_bytes = math.prod(self._shape) * self._dtype.itemsize
 
     def __call__(self, batch: Batch) -> Array:

@@ -144,6 +144,7 @@ class Manifest(Table, frozen=True, kw_only=True):
     model: str
     statistics: str | None = None
     horizon: Span | None = None
+    ensemble: Annotated[float, Meta(ge=-1, le=1)] | None = None
     inputs: dict[str, Input] = {}
     action: Action = Action()
     decoder: Decoder | None = None

@@ -40,7 +40,10 @@ def match(spec: ModelSpec, spaces: Spaces, playback: Playback) -> ModelSpec:
             env_key: replace(spaces.actions[env_key], dtype=spec.actions[key].dtype)
             for key, env_key in pair_actions(spec.actions, spaces.actions).items()
         }
-    return replace(spec, actions=actions, horizon=agree_horizon(spec, playback))
+    if playback.ensemble is None:
+        playback = replace(playback, ensemble=spec.ensemble)
+    horizon = agree_horizon(spec, playback)
+    return replace(spec, actions=actions, horizon=horizon, ensemble=playback.ensemble)
 
 
 def pair_actions(given: Specs, taken: Specs) -> dict[str, str]:

@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 
 from ..core.episodes import Cells
-from ..core.errors import PolicyError, listed, nearest
+from ..core.errors import PolicyError, UnsupportedError, listed, nearest
 from ..core.ids import seeds_from_ids
 from ..core.rows import History, PredictRequest
-from ..core.specs import BYTES, Array, ModelSpec, Specs, Tensors
+from ..core.specs import BYTES, Array, ModelSpec, Playback, Specs, Tensors
 from .actions import ActionAdapter, adapts
 from .history import Frames, PastChunks
 from .inputs import Batch, InputAdapter
 from .manifest import Input, Manifest
+from .matching import agree_horizon
 from .parts import Sources
 from .statistics import Statistics
 
@@ -68,6 +69,7 @@ class Plan:
         self.wants_history = history_bytes > 0
         self.row_bytes = sum(adapter.row_bytes for adapter in self._inputs.values())
         """The size of one row of the model's inputs."""
+        reach = max((adapter.reach for adapter in self._inputs.values()), default=0)
         actions = signature.outputs
         if self._action is not None:
             actions = dict.fromkeys(actions, self._action.spec)
@@ -77,6 +79,8 @@ class Plan:
             actions=actions,
             chunk=signature.chunk,
             horizon=manifest.horizon or 1,
+            ensemble=manifest.ensemble,
+            history_rows=reach if reach and not signature.state_bytes else None,
             stateful=state_bytes > 0,
             state_bytes=state_bytes,
             recurrent=signature.state_bytes > 0,
@@ -85,6 +89,10 @@ class Plan:
             and (self._action is None or self._action.continuous),
             seeded=sources.seeded,
         )
+        try:
+            agree_horizon(self.spec, Playback(ensemble=manifest.ensemble))
+        except UnsupportedError as error:
+            raise PolicyError(f"ensemble: {error}") from None
 
     def describe(self) -> dict[str, Any]:
         return {

@@ -126,11 +126,12 @@ class _Ensemble:
 
 
 class HistoryBuffer:
-    """The steps that each lane has played since it last asked for a chunk."""
+    """The last steps that each lane has played since it asked for a chunk, in a ring of `rows`."""
 
-    def __init__(self, num_lanes: int, *, horizon: int) -> None:
+    def __init__(self, num_lanes: int, *, rows: int) -> None:
+        self._rows = rows
         self._counts = np.zeros(num_lanes, np.int64)
-        self._played = np.zeros((num_lanes, horizon - 1), np.int64)
+        self._played = np.zeros((num_lanes, rows), np.int64)
         self._observations: dict[str, Array] = {}
 
     def check(self, observations: Tensors) -> None:
@@ -149,7 +150,7 @@ class HistoryBuffer:
                 )
 
     def append(self, lanes: Array, observations: Tensors, played: Array) -> None:
-        places = np.flatnonzero(lanes), self._counts[lanes]
+        places = np.flatnonzero(lanes), self._counts[lanes] % self._rows
         for key, values in observations.items():
             self._observations[key][places] = values[lanes]
         self._played[places] = played[lanes]
@@ -157,13 +158,15 @@ class HistoryBuffer:
 
     def rows(self, lanes: Array, steps: Array) -> History | None:
         """A copy of what these lanes hold, for a request at their current steps."""
-        offsets = np.arange(self._played.shape[1])
-        held = lanes[:, None] & (offsets < self._counts[:, None])
-        if not held.any():
+        counts = np.minimum(self._counts, self._rows)
+        owners, offsets = np.nonzero(lanes[:, None] & (np.arange(self._rows) < counts[:, None]))
+        if not len(owners):
             return None
+        ages = counts[owners] - offsets
+        held = owners, (self._counts[owners] - ages) % self._rows
         return History(
-            self._counts[lanes],
-            ((steps - self._counts)[:, None] + offsets)[held],
+            counts[lanes],
+            steps[owners] - ages,
             {key: values[held] for key, values in self._observations.items()},
             self._played[held],
         )

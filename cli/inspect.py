@@ -91,6 +91,7 @@ def _describe(model: Mapping[str, Any]) -> list[str]:
             (
                 "chunk",
                 f"{model['chunk']} frames, horizon {model['horizon']}"
+                + f", ensemble {model['ensemble']}" * (model["ensemble"] is not None)
                 if (model["chunk"] or 1) > 1
                 else None,
             ),

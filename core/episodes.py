@@ -1,6 +1,6 @@
 """Which episodes a model holds, where their state is, and which step each may take next."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import repeat
 from typing import Any
@@ -42,9 +42,18 @@ class EpisodeTable:
     Slot s has cells 2s and 2s + 1. Slot 0 stands for every episode that isn't held.
     """
 
-    def __init__(self, *, max_advance: int = 1) -> None:
-        """`max_advance` is how far one predict may be from the last, not counting history rows."""
-        self._max_advance = max_advance
+    def __init__(
+        self,
+        *,
+        max_advance: int = 1,
+        history_rows: int | None = 0,
+        on_free: Callable[[Sequence[int]], None] = lambda slots: None,
+    ) -> None:
+        """`max_advance` is how far one predict may be from the last. Unless it brings
+        `history_rows` of the steps between, it must bring them all.
+        """
+        self._max_advance, self._on_free = max_advance, on_free
+        self._history_rows = np.inf if history_rows is None else history_rows
         self._slots: dict[bytes, int] = {}
         self._free: list[int] = []
         self._current = np.zeros(1, np.int64)  # For each slot, the cell with its state.
@@ -82,11 +91,15 @@ class EpisodeTable:
             self.drop(request.episodes[failed & (request.steps == 0)])
 
     def drop(self, episodes: Array) -> None:
-        self._free += filter(None, map(self._slots.pop, episodes.tolist(), repeat(0)))
+        self._release(filter(None, map(self._slots.pop, episodes.tolist(), repeat(0))))
 
     def clear(self) -> None:
-        self._free += self._slots.values()
+        self._release(self._slots.values())
         self._slots.clear()
+
+    def _release(self, slots: Iterable[int]) -> None:
+        self._free += (freed := list(slots))
+        self._on_free(freed)
 
     def _allocate(self, keys: list[bytes]) -> Array:
         if (lacking := len(keys) - len(self._free)) > 0:
@@ -108,7 +121,9 @@ class EpisodeTable:
         wrong = advance != 1
         if not gaps and not np.count_nonzero(wrong):
             return []
-        wrong &= (advance < 1) | (advance > self._max_advance) | (slots == 0)
+        brought = request.steps - first
+        may_skip = (brought >= self._history_rows) & (advance + brought <= self._max_advance)
+        wrong &= (advance < 1) | ~may_skip | (slots == 0)
         for row in np.flatnonzero(wrong).tolist():
             gaps[row] = (int(self._steps[self._current[slots[row]]]) + 1, int(first[row]))
         for row in np.flatnonzero((slots == 0) & (request.steps != 0)).tolist():

@@ -30,7 +30,7 @@ class RuntimeModel(abc.ABC):
     """True where `predict_group` is one forward pass, so that grouping requests pays."""
 
     wants_history: bool = False
-    """True where each step played without a predict must come as a history row on the next."""
+    """True where the steps played without a predict must come as history rows on the next."""
 
     @abc.abstractmethod
     async def predict(self, request: PredictRequest) -> Prediction:

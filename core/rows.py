@@ -216,4 +216,11 @@ def stitch(
             actions[key][rows] = values
         faults += [RowFault(int(rows[fault.row]), fault.error) for fault in part.faults]
     timing = max((part.timing for _, part in parts), key=lambda t: t.batch_rows, default=Timing())
-    return Prediction(actions, sorted(faults, key=lambda fault: fault.row), timing)
+    usage = total_tokens(part.usage for _, part in parts)
+    return Prediction(actions, sorted(faults, key=lambda fault: fault.row), timing, usage)
+
+
+def total_tokens(usages: Iterable[Usage]) -> Usage:
+    counts = [(u.input_tokens, u.output_tokens, u.cached_tokens) for u in usages]
+    taken, given, cached = map(sum, zip((0, 0, 0), *counts, strict=True))
+    return Usage(input_tokens=taken, output_tokens=given, cached_tokens=cached)

@@ -67,6 +67,10 @@ class ModelSpec:
     """Frames in each prediction."""
     horizon: int = 1
     """Frames to play from each chunk: the model's default or, on a route, what was agreed."""
+    ensemble: float | None = None
+    """The decay with which chunks are averaged, if they are: likewise a default, or agreed."""
+    history_rows: int | None = None
+    """A row need carry only its last this many history rows. None if it needs them all."""
     stateful: bool = True
     """It may keep state for each episode, so it needs to hear when episodes end."""
     state_bytes: int = 0
@@ -109,7 +113,8 @@ class Playback:
     prefetch: int = 0
     """The lead: how many steps before a chunk is needed it is asked for."""
     ensemble: float | None = None
-    """Average every chunk that covers a step, the i-th oldest with weight exp(-ensemble * i)."""
+    """Average every chunk that covers a step, the i-th oldest with weight exp(-ensemble * i).
+    None for the model's default."""
 
     def __post_init__(self) -> None:
         for name, kind in (("horizon", Integral), ("prefetch", Integral), ("ensemble", Real)):

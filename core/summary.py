@@ -12,6 +12,7 @@ def summarize(spec: ModelSpec) -> dict[str, Any]:
         "actions": _tensors(spec.actions),
         "chunk": spec.chunk,
         "horizon": spec.horizon,
+        "ensemble": spec.ensemble,
         "stateful": spec.stateful,
         "recurrent": spec.recurrent,
         "samples": spec.seeded,

@@ -46,12 +46,13 @@ class Stepper:
 
         horizon, self._lead = model.spec.horizon, playback.prefetch
         self._replay = self._history = None
-        if horizon > 1 or playback.prefetch or playback.ensemble is not None:
+        if horizon > 1 or playback.prefetch or model.spec.ensemble is not None:
             self._replay = Replay(
-                num_lanes, horizon=horizon, lead=self._lead, ensemble=playback.ensemble
+                num_lanes, horizon=horizon, lead=self._lead, ensemble=model.spec.ensemble
             )
         if horizon > 1 and model.wants_history:
-            self._history = HistoryBuffer(num_lanes, horizon=horizon)
+            needed = model.spec.history_rows or horizon
+            self._history = HistoryBuffer(num_lanes, rows=min(horizon - 1, needed))
         self._prefetches: list[_Prefetch] = []
         self._quiet_steps = 0
         """In this many steps to come, every lane only plays a frame that it has."""

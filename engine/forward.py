@@ -1,15 +1,27 @@
 """The part of a policy that runs its model."""
 
 import abc
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ..core.episodes import Cells
+from ..core.errors import BrokenReplyError
+from ..core.rows import RowFault, Usage
 from ..core.specs import Array, Tensors
 
 CHUNK_OUTPUT = "action_chunk"
 ACTION_NAMES = (CHUNK_OUTPUT, "actions", "action", "output")
 """An output with one of these names is the action. The first that a model has wins."""
+
+
+class Outputs(NamedTuple):
+    chunks: Tensors
+    """[rows, frames, ...] for each action."""
+    faults: Sequence[RowFault] = ()
+    """The rows that failed on their own, in order."""
+    usage: Usage = Usage()
 
 
 class Forward(abc.ABC):
@@ -21,9 +33,16 @@ class Forward(abc.ABC):
     findings: Mapping[str, Any]
 
     @abc.abstractmethod
-    def run(self, inputs: Tensors, cells: Cells | None) -> tuple[Tensors, Array | None]:
-        """From [rows, ...] inputs, [rows, frames, ...] outputs.
+    def run(self, inputs: Tensors, cells: Cells | None) -> Outputs:
+        """From [rows, ...] inputs. A recurrent model reads and writes its state in `cells`."""
 
-        A recurrent model reads and writes its state in `cells`, and also returns a mask of the
-        rows whose new state isn't finite, if there are any.
-        """
+    def forget(self, slots: Sequence[int]) -> None:  # noqa: B027
+        """Told of the slots whose episodes have ended, in case it holds more than cells."""
+
+
+def state_faults(bad_state: Array | None) -> list[RowFault]:
+    """For a mask of the rows whose new state isn't finite."""
+    if bad_state is None or not np.count_nonzero(bad_state):
+        return []
+    error = BrokenReplyError("the model's new state holds NaN or infinity")
+    return [RowFault(row, error) for row in np.flatnonzero(bad_state).tolist()]

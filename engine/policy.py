@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
+from ..adapters.inputs import Batch
 from ..adapters.plan import Plan
 from ..core.checks import check_request, has_repeats, nan_faults
 from ..core.episodes import Cells, EpisodeTable, RowsRefusedError
@@ -14,7 +15,7 @@ from ..core.model import Result, RuntimeModel, as_error, unwrap
 from ..core.replies import non_finite_rows, with_broken_rows
 from ..core.rows import Prediction, PredictRequest, RowFault, Timing, marked, merge, split, stitch
 from ..core.specs import Array, ModelSpec, Tensors
-from .forward import Forward
+from .forward import Forward, Outputs
 from .runner import Runner
 
 MAX_PASS_BYTES = 2**28
@@ -35,7 +36,11 @@ class Policy(RuntimeModel):
         self._episodes = None
         if spec.stateful:
             furthest = spec.horizon if spec.recurrent else spec.chunk or 1
-            self._episodes = EpisodeTable(max_advance=1 if self.wants_history else furthest)
+            self._episodes = EpisodeTable(
+                max_advance=furthest,
+                history_rows=spec.history_rows if self.wants_history else 0,
+                on_free=forward.forget,
+            )
 
     @property
     def num_episodes(self) -> int:
@@ -152,7 +157,7 @@ class Policy(RuntimeModel):
         inputs = self._plan.inputs(gathered) if self._plan and gathered else batch.observations
 
         forward_start = time.perf_counter()
-        actions, bad_state = self._forward.run(inputs, cells)
+        actions, faults, usage = self._infer(inputs, cells, gathered)
         forward_s = time.perf_counter() - forward_start
 
         # Checked before the adapters, since clipping or an argmax would hide it.
@@ -163,12 +168,14 @@ class Policy(RuntimeModel):
         adapt_s = time.perf_counter() - start - forward_s
 
         batch_rows = len(batch) if self._forward.batched else 1
-        prediction = Prediction(actions, (), Timing(0.0, adapt_s, forward_s, batch_rows))
-        for rows, what in ((broken, "output"), (bad_state, "new state")):
-            if rows is not None:
-                message = f"the model's {what} holds NaN or infinity"
-                prediction = with_broken_rows(prediction, rows, message)
-        return prediction
+        timing = Timing(0.0, adapt_s, forward_s, batch_rows)
+        prediction = Prediction(actions, faults, timing, usage)
+        if broken is None:
+            return prediction
+        return with_broken_rows(prediction, broken, "the model's output holds NaN or infinity")
+
+    def _infer(self, inputs: Tensors, cells: Cells | None, batch: Batch | None) -> Outputs:
+        return self._forward.run(inputs, cells)
 
 
 def _layout(observations: Tensors) -> Hashable:

@@ -11,7 +11,7 @@ from ..core.episodes import Cells, CellStore
 from ..core.errors import BrokenReplyError, PolicyError, listed
 from ..core.replies import non_finite_rows
 from ..core.specs import UNNAMED, Array, Tensors, TensorSpec, describe
-from .forward import ACTION_NAMES, CHUNK_OUTPUT, Forward
+from .forward import ACTION_NAMES, CHUNK_OUTPUT, Forward, Outputs, state_faults
 
 
 class PythonForward(Forward):
@@ -50,7 +50,7 @@ class PythonForward(Forward):
         }
         try:
             # Cell 1 is the spare of slot 0, which no episode has.
-            outputs, _ = self.run(zeros, Cells(np.array([0]), np.array([1]), capacity=2))
+            outputs = self.run(zeros, Cells(np.array([0]), np.array([1]), capacity=2)).chunks
         except Exception as error:
             raise PolicyError(
                 f"the model failed on zeros of the declared shapes: {error!r}"
@@ -62,7 +62,7 @@ class PythonForward(Forward):
             state_bytes=sum(store.episode_bytes for _, store in self._state.values()),
         )
 
-    def run(self, inputs: Tensors, cells: Cells | None) -> tuple[Tensors, Array | None]:
+    def run(self, inputs: Tensors, cells: Cells | None) -> Outputs:
         num_rows = len(next(iter(inputs.values())))
         # Copies, so that the model may work in place, and a failed batch can be run again.
         given = {name: values.copy() for name, values in inputs.items()}
@@ -79,7 +79,7 @@ class PythonForward(Forward):
         if cells is not None:
             for output, store in self._state.values():
                 store.write(cells, state[output])
-        return self._actions(outputs, state), non_finite_rows(state)
+        return Outputs(self._actions(outputs, state), state_faults(non_finite_rows(state)))
 
     def _actions(self, outputs: Tensors, state: Tensors) -> Tensors:
         declared = self._manifest.action

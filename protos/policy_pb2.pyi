@@ -107,7 +107,7 @@ class TensorSpecs(_message.Message):
     def __init__(self, tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ...) -> None: ...
 
 class ModelSpec(_message.Message):
-    __slots__ = ("observations", "actions", "chunk", "horizon", "stateful", "recurrent", "reads_previous_action", "continuous", "seeded", "reproducible", "version", "findings_json")
+    __slots__ = ("observations", "actions", "chunk", "horizon", "stateful", "recurrent", "reads_previous_action", "continuous", "seeded", "reproducible", "version", "findings_json", "ensemble", "history_rows")
     OBSERVATIONS_FIELD_NUMBER: _ClassVar[int]
     ACTIONS_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
@@ -120,6 +120,8 @@ class ModelSpec(_message.Message):
     REPRODUCIBLE_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     FINDINGS_JSON_FIELD_NUMBER: _ClassVar[int]
+    ENSEMBLE_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_ROWS_FIELD_NUMBER: _ClassVar[int]
     observations: TensorSpecs
     actions: TensorSpecs
     chunk: int
@@ -132,7 +134,9 @@ class ModelSpec(_message.Message):
     reproducible: bool
     version: str
     findings_json: str
-    def __init__(self, observations: _Optional[_Union[TensorSpecs, _Mapping]] = ..., actions: _Optional[_Union[TensorSpecs, _Mapping]] = ..., chunk: _Optional[int] = ..., horizon: _Optional[int] = ..., stateful: bool = ..., recurrent: bool = ..., reads_previous_action: bool = ..., continuous: bool = ..., seeded: bool = ..., reproducible: bool = ..., version: _Optional[str] = ..., findings_json: _Optional[str] = ...) -> None: ...
+    ensemble: float
+    history_rows: int
+    def __init__(self, observations: _Optional[_Union[TensorSpecs, _Mapping]] = ..., actions: _Optional[_Union[TensorSpecs, _Mapping]] = ..., chunk: _Optional[int] = ..., horizon: _Optional[int] = ..., stateful: bool = ..., recurrent: bool = ..., reads_previous_action: bool = ..., continuous: bool = ..., seeded: bool = ..., reproducible: bool = ..., version: _Optional[str] = ..., findings_json: _Optional[str] = ..., ensemble: _Optional[float] = ..., history_rows: _Optional[int] = ...) -> None: ...
 
 class ListModelsRequest(_message.Message):
     __slots__ = ()

@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from motorpool.protos import policy_pb2 as motorpool_dot_protos_dot_policy__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bmotorpool/protos/text.proto\x12\x0cmotorpool.v1\x1a\x1dmotorpool/protos/policy.proto\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\xf0\x01\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12+\n\x08messages\x18\x02 \x03(\x0b\x32\x19.motorpool.v1.ChatMessage\x12\x17\n\nmax_tokens\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x13\n\x0btemperature\x18\x04 \x01(\x01\x12\x12\n\x05top_k\x18\x05 \x01(\rH\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x06 \x01(\x01H\x02\x88\x01\x01\x12\x11\n\x04seed\x18\x07 \x01(\x04H\x03\x88\x01\x01\x12\x0c\n\x04stop\x18\x08 \x03(\tB\r\n\x0b_max_tokensB\x08\n\x06_top_kB\x08\n\x06_top_pB\x07\n\x05_seed\"e\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x0e\n\x06\x66inish\x18\x02 \x01(\t\x12\"\n\x05usage\x18\x03 \x01(\x0b\x32\x13.motorpool.v1.Usage\x12\x0f\n\x07version\x18\x04 \x01(\t\"o\n\x0cScoreRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12+\n\x08messages\x18\x02 \x03(\x0b\x32\x19.motorpool.v1.ChatMessage\x12\x0f\n\x07options\x18\x03 \x03(\t\x12\x12\n\nallow_none\x18\x04 \x01(\x08\"\x9b\x01\n\rScoreResponse\x12\x15\n\rprobabilities\x18\x01 \x03(\x01\x12\x13\n\x0b\x63onditional\x18\x02 \x01(\x08\x12\x14\n\x0cnone_of_them\x18\x03 \x01(\x01\x12\x13\n\x0btemperature\x18\x04 \x01(\x01\x12\"\n\x05usage\x18\x05 \x01(\x0b\x32\x13.motorpool.v1.Usage\x12\x0f\n\x07version\x18\x06 \x01(\t2\x9c\x01\n\x0bTextService\x12K\n\x08Generate\x12\x1d.motorpool.v1.GenerateRequest\x1a\x1e.motorpool.v1.GenerateResponse0\x01\x12@\n\x05Score\x12\x1a.motorpool.v1.ScoreRequest\x1a\x1b.motorpool.v1.ScoreResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bmotorpool/protos/text.proto\x12\x0cmotorpool.v1\x1a\x1dmotorpool/protos/policy.proto\"<\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x0e\n\x06images\x18\x03 \x03(\x0c\"\xf0\x01\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12+\n\x08messages\x18\x02 \x03(\x0b\x32\x19.motorpool.v1.ChatMessage\x12\x17\n\nmax_tokens\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x13\n\x0btemperature\x18\x04 \x01(\x01\x12\x12\n\x05top_k\x18\x05 \x01(\rH\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x06 \x01(\x01H\x02\x88\x01\x01\x12\x11\n\x04seed\x18\x07 \x01(\x04H\x03\x88\x01\x01\x12\x0c\n\x04stop\x18\x08 \x03(\tB\r\n\x0b_max_tokensB\x08\n\x06_top_kB\x08\n\x06_top_pB\x07\n\x05_seed\"e\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x0e\n\x06\x66inish\x18\x02 \x01(\t\x12\"\n\x05usage\x18\x03 \x01(\x0b\x32\x13.motorpool.v1.Usage\x12\x0f\n\x07version\x18\x04 \x01(\t\"o\n\x0cScoreRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12+\n\x08messages\x18\x02 \x03(\x0b\x32\x19.motorpool.v1.ChatMessage\x12\x0f\n\x07options\x18\x03 \x03(\t\x12\x12\n\nallow_none\x18\x04 \x01(\x08\"\x9b\x01\n\rScoreResponse\x12\x15\n\rprobabilities\x18\x01 \x03(\x01\x12\x13\n\x0b\x63onditional\x18\x02 \x01(\x08\x12\x14\n\x0cnone_of_them\x18\x03 \x01(\x01\x12\x13\n\x0btemperature\x18\x04 \x01(\x01\x12\"\n\x05usage\x18\x05 \x01(\x0b\x32\x13.motorpool.v1.Usage\x12\x0f\n\x07version\x18\x06 \x01(\t2\x9c\x01\n\x0bTextService\x12K\n\x08Generate\x12\x1d.motorpool.v1.GenerateRequest\x1a\x1e.motorpool.v1.GenerateResponse0\x01\x12@\n\x05Score\x12\x1a.motorpool.v1.ScoreRequest\x1a\x1b.motorpool.v1.ScoreResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -23,15 +23,15 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'motorpool.protos.text_pb2',
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_CHATMESSAGE']._serialized_start=76
-  _globals['_CHATMESSAGE']._serialized_end=120
-  _globals['_GENERATEREQUEST']._serialized_start=123
-  _globals['_GENERATEREQUEST']._serialized_end=363
-  _globals['_GENERATERESPONSE']._serialized_start=365
-  _globals['_GENERATERESPONSE']._serialized_end=466
-  _globals['_SCOREREQUEST']._serialized_start=468
-  _globals['_SCOREREQUEST']._serialized_end=579
-  _globals['_SCORERESPONSE']._serialized_start=582
-  _globals['_SCORERESPONSE']._serialized_end=737
-  _globals['_TEXTSERVICE']._serialized_start=740
-  _globals['_TEXTSERVICE']._serialized_end=896
+  _globals['_CHATMESSAGE']._serialized_end=136
+  _globals['_GENERATEREQUEST']._serialized_start=139
+  _globals['_GENERATEREQUEST']._serialized_end=379
+  _globals['_GENERATERESPONSE']._serialized_start=381
+  _globals['_GENERATERESPONSE']._serialized_end=482
+  _globals['_SCOREREQUEST']._serialized_start=484
+  _globals['_SCOREREQUEST']._serialized_end=595
+  _globals['_SCORERESPONSE']._serialized_start=598
+  _globals['_SCORERESPONSE']._serialized_end=753
+  _globals['_TEXTSERVICE']._serialized_start=756
+  _globals['_TEXTSERVICE']._serialized_end=912
 # @@protoc_insertion_point(module_scope)

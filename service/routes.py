@@ -127,5 +127,6 @@ def _interface(route: Route | ServedRoute) -> object:
             key: (s.shape, s.dtype, s.optional, s.history, s.image) for key, s in specs.items()
         }
 
-    flags = (spec.seeded, spec.reads_previous_action, route.wants_history)
+    history = route.wants_history and (spec.history_rows or -1)
+    flags = (spec.seeded, spec.reads_previous_action, spec.ensemble, history)
     return layout(spec.observations), layout(spec.actions), spec.chunk, spec.horizon, flags

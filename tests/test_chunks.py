@@ -133,8 +133,11 @@ class Watched(RuntimeModel):
         return await self.model.predict(request)
 
 
-@pytest.mark.parametrize(("length", "history"), [(3, [None, [1, 2], [4, 5, 6]]), (1, [None] * 3)])
-def test_each_observation_is_sent_once_and_only_where_history_is_wanted(length, history):
+@pytest.mark.parametrize(
+    ("length", "history"),
+    [(5, [None, [1, 2], [4, 5, 6]]), (3, [None, [1, 2], [5, 6]]), (1, [None] * 3)],
+)
+def test_each_observation_is_sent_once_and_only_if_history_reaches_it(length, history):
     model = Watched(windowed(5, length, 1, "repeat"))
     play(model, [[float(step)] for step in range(8)], horizon=4, prefetch=1)
     assert [request.steps.tolist() for request in model.requests] == [[0], [3], [7]]
@@ -191,7 +194,7 @@ async def test_a_lane_that_fails_at_a_chunks_start_can_try_again_while_others_pl
     ("rows", "played", "error", "message"),
     [
         ([], 3, EpisodeLostError, "expected step 1, got step 4"),
-        ([2, 3], 3, EpisodeLostError, "expected step 1, got step 2"),
+        ([3], 3, EpisodeLostError, "expected step 1, got step 3"),
         ([1, 3], 3, EpisodeLostError, "expected step 2, got step 3"),
         ([1, 2], 3, EpisodeLostError, "expected step 3, got step 4"),
         ([1, 2, 3], 1, InvalidInputError, "no such frame"),

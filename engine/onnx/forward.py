@@ -10,7 +10,7 @@ from ...core.episodes import Cells
 from ...core.machine import usable_cpus
 from ...core.rows import concatenate
 from ...core.specs import Array, Tensors
-from ..forward import Forward
+from ..forward import Forward, Outputs, state_faults
 from ..loading import HEAVY_BYTES, DeviceChoice
 from .devices import CPU, MAX_THREADS, choose_device
 from .graph import Graph
@@ -63,7 +63,7 @@ class OnnxForward(Forward):
             "notes": self._roles.notes,
         }
 
-    def run(self, inputs: Tensors, cells: Cells | None) -> _Outcome:
+    def run(self, inputs: Tensors, cells: Cells | None) -> Outputs:
         num_rows = len(inputs[self._ports[0].name])
         if self._pools is not None and cells is not None:
             self._pools.reserve(cells.capacity)
@@ -75,7 +75,7 @@ class OnnxForward(Forward):
             outputs = concatenate([outputs for outputs, _ in outcomes])
             masks = [mask for _, mask in outcomes if mask is not None]
             bad_state = np.concatenate(masks) if masks else None
-        return outputs, bad_state if bad_state is not None and np.count_nonzero(bad_state) else None
+        return Outputs(outputs, state_faults(bad_state))
 
     def _run_slices(
         self, inputs: Tensors, cells: Cells | None, num_rows: int, threads: int

@@ -1,0 +1,1 @@
+# The generated clients for other languages.
