@@ -62,6 +62,11 @@ class Bundle:
         return self.on_disk and names_factory(self.manifest.model)
 
     @property
+    def is_language_model(self) -> bool:
+        """Rather than a policy, which has a prompt."""
+        return self.manifest.decoder is not None and not self.manifest.prompt
+
+    @property
     def model_path(self) -> Path:
         return self.folder / self.manifest.model
 

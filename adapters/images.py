@@ -1,6 +1,8 @@
 """From a camera's image, raw or as a file, to the pixels that a model was trained on."""
 
+import contextlib
 import io
+from collections.abc import Generator
 
 import numpy as np
 import PIL.Image
@@ -14,6 +16,7 @@ MAX_PIXELS = 4096 * 4096
 _FILTERS = {
     "bilinear": PIL.Image.Resampling.BILINEAR,
     "bicubic": PIL.Image.Resampling.BICUBIC,
+    "lanczos": PIL.Image.Resampling.LANCZOS,
     "nearest": PIL.Image.Resampling.NEAREST,
 }
 _ORDERS: dict[tuple[str, str], ImageOrder] = {
@@ -107,20 +110,13 @@ class Camera:
         return pixels if self._image.channels == "rgb" else pixels[..., ::-1]
 
     def _decode(self, data: bytes) -> Array:
-        try:
-            with PIL.Image.open(io.BytesIO(data), formats=["JPEG", "PNG"]) as file:
-                self._check_size(file.height, file.width)
-                if file.mode not in ("RGB", "RGBA", "L", "LA", "P"):
-                    raise self._invalid(f"expected 8 bits a channel, got mode {file.mode}")
-                return np.asarray(file if file.mode == "RGB" else file.convert("RGB"))
-        except PIL.Image.DecompressionBombError:
-            raise TooLargeError(f"image {self._key!r} has over {MAX_PIXELS:,} pixels") from None
-        except (OSError, SyntaxError, ValueError):
-            raise self._invalid("the bytes aren't a whole JPEG or PNG file") from None
+        with open_image(data, f"image {self._key!r}") as file:
+            self._check_size(file.height, file.width)
+            return np.asarray(file if file.mode == "RGB" else file.convert("RGB"))
 
     def _check_size(self, height: int, width: int) -> None:
         if height * width > MAX_PIXELS:
-            raise TooLargeError(f"image {self._key!r} has over {MAX_PIXELS:,} pixels")
+            raise _too_large(f"image {self._key!r}")
         if not height * width or self._raw_size not in ((None, None), (height, width)):
             raise self._invalid(f"expected {self.spec}, got a height of {height}, width {width}")
 
@@ -156,6 +152,26 @@ class Camera:
 
     def _invalid(self, problem: str) -> InvalidInputError:
         return InvalidInputError(f"image {self._key!r}: {problem}")
+
+
+@contextlib.contextmanager
+def open_image(data: bytes, name: str) -> Generator[PIL.Image.Image]:
+    """A JPEG or PNG file within the limits. Pillow decodes it when its pixels are first used."""
+    try:
+        with PIL.Image.open(io.BytesIO(data), formats=["JPEG", "PNG"]) as file:
+            if file.height * file.width > MAX_PIXELS:
+                raise _too_large(name)
+            if file.mode not in ("RGB", "RGBA", "L", "LA", "P"):
+                raise InvalidInputError(f"{name}: expected 8 bits a channel, got mode {file.mode}")
+            yield file
+    except PIL.Image.DecompressionBombError:
+        raise _too_large(name) from None
+    except (OSError, SyntaxError, ValueError):
+        raise InvalidInputError(f"{name}: the bytes aren't a whole JPEG or PNG file") from None
+
+
+def _too_large(name: str) -> TooLargeError:
+    return TooLargeError(f"{name} has over {MAX_PIXELS:,} pixels")
 
 
 def _check(image: Image, where: str) -> None:

@@ -1,6 +1,7 @@
 """The schema of policy.toml. docs/bundles.md says what each key does."""
 
 import tomllib
+from math import inf
 from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, Literal, TypeAlias, Union, get_args, get_origin
@@ -50,7 +51,9 @@ class Image(Table, frozen=True, kw_only=True):
     resize: tuple[Pixels, Pixels] | None = None
     fit: Literal["stretch", "pad"] | None = None
     anchor: Literal["center", "top_left", "bottom_right"] = "center"
-    interpolation: Literal["bilinear", "bilinear_no_antialias", "bicubic", "nearest"] = "bilinear"
+    interpolation: Literal["bilinear", "bilinear_no_antialias", "bicubic", "lanczos", "nearest"] = (
+        "bilinear"
+    )
     model_layout: Literal["hwc", "chw"]
     model_channels: Literal["rgb", "bgr"] = "rgb"
     range: tuple[float, float]
@@ -82,6 +85,7 @@ class Part(Stage, frozen=True, kw_only=True):
 
     size: Count | None = None
     default: Numbers | Literal["step"] | None = None
+    round_to: Literal["float32"] | None = None
     image: Image | None = None
     slice: tuple[Index, Count] | None = None
     reorder: list[Index] | None = None
@@ -137,6 +141,56 @@ class Declarations(Table, frozen=True, kw_only=True):
 class Decoder(Table, frozen=True, kw_only=True):
     int8: bool = False
     num_cells: Count | None = None
+    reuse: bool = True
+
+
+class Code(Table, frozen=True, kw_only=True):
+    """How values are written as tokens."""
+
+    bins: tuple[Index, Index] | None = None
+    numbers: Annotated[int, Meta(ge=1, le=99_999)] | None = None
+    range: tuple[float, float] = (-1.0, 1.0)
+    separator: Annotated[str, Meta(pattern=r"^\D{1,8}$")] = " "
+
+
+class Segment(Code, frozen=True, kw_only=True):
+    text: str | None = None
+    source: str | None = field(name="from", default=None)
+    image: str | None = None
+    state: str | None = None
+
+    ends_with: str = ""
+    keep_first: Count | None = None
+    keep_last: Count | None = None
+    size: Count | None = None
+    projection: str | None = None
+
+    scale: float = 1.0
+    bidirectional: bool = False
+    each_step: bool = False
+
+
+class Context(Table, frozen=True, kw_only=True):
+    max_steps: Annotated[int, Meta(ge=2, le=1024)]
+    when_full: Literal["slide", "restart", "error"]
+
+
+class Tokens(Code, frozen=True, kw_only=True):
+    frames: Span = 1
+    size: Span
+
+
+class Guard(Table, frozen=True, kw_only=True):
+    low: Numbers = -inf
+    high: Numbers = inf
+    max_change: Numbers = inf
+    budget: Annotated[int, Meta(ge=0, le=4096)] = 32
+
+
+class Denoiser(Table, frozen=True, kw_only=True):
+    encoder: str
+    steps: Annotated[int, Meta(ge=1, le=10_000)]
+    first_frame: Index = 0
 
 
 class Manifest(Table, frozen=True, kw_only=True):
@@ -148,7 +202,15 @@ class Manifest(Table, frozen=True, kw_only=True):
     inputs: dict[str, Input] = {}
     action: Action = Action()
     decoder: Decoder | None = None
+    prompt: tuple[Segment, ...] = ()
+    context: Context | None = None
+    tokens: Tokens | None = None
+    guard: Guard | None = None
+    denoiser: Denoiser | None = None
     profile: Declarations = Declarations()
+
+
+_NEEDS = {"prompt": "decoder", "context": "prompt", "tokens": "prompt", "guard": "tokens"}
 
 
 def read_text(path: Path, *, max_bytes: int) -> str:
@@ -167,9 +229,21 @@ def read_manifest(path: Path) -> Manifest:
     try:
         document = tomllib.loads(read_text(path, max_bytes=MAX_MANIFEST_BYTES))
         _check(document, Manifest, "")
+        _check_sections({key for key, value in document.items() if value != []})
         return msgspec.convert(document, Manifest)
     except (ValueError, RecursionError) as error:
         raise PolicyError(f"{path}: {error}") from None
+
+
+def _check_sections(given: set[str]) -> None:
+    for section, needed in _NEEDS.items():
+        if section in given and needed not in given:
+            raise ValueError(f"[{section}] does nothing without {needed}")
+    if "prompt" in given and len(given & {"tokens", "denoiser"}) != 1:
+        raise ValueError("a prompt needs [tokens], which says how the output becomes actions")
+    stray = given - {"format", "model", "decoder", "profile"}
+    if "decoder" in given and "prompt" not in given and stray:
+        raise ValueError(f"{min(stray)} doesn't apply to a language model that has no [[prompt]]")
 
 
 def _check(table: Any, kind: type[Table], where: str) -> None:
@@ -189,11 +263,11 @@ def _check(table: Any, kind: type[Table], where: str) -> None:
         if key == "inputs" and isinstance(value, dict):
             for name, declared in value.items():
                 _check(declared, Input, f"inputs.{name}")
-        elif key == "parts":
+        elif key in ("parts", "prompt"):
             if not isinstance(value, list):
-                raise ValueError(f"{place} is a list: start each part with [[{place}]]")
+                raise ValueError(f"{place} is a list: start each of its items with [[{place}]]")
             for index, part in enumerate(value):
-                _check(part, Part, f"{place}[{index}]")
+                _check(part, get_args(wanted)[0], f"{place}[{index}]")
         elif inner is not None:
             _check(value, inner, place)
         else:

@@ -50,7 +50,7 @@ class Sources:
             )
         if part.size is not None and part.shape is not None:
             raise PolicyError(f"{where}: give size or shape, not both")
-        if part.source is None and (stray := part.given("default", "image")):
+        if part.source is None and (stray := part.given("default", "image", "round_to")):
             raise PolicyError(f"{where}: {stray[0]} needs an observation, in `from`")
         if part.image is not None:
             return self._image(part, where, target, remembered)
@@ -73,6 +73,7 @@ class Sources:
         shape = (size,) if part.shape is None else tuple(part.shape)
         if part.given(*ARITHMETIC, "rotation"):
             dtype = np.dtype(np.float64)  # So that it is rounded once, at the end.
+        dtype = np.dtype(part.round_to or dtype)
         optional = part.default is not None
         self._reads(key, TensorSpec(shape, dtype, optional=optional, history=remembered), where)
         text = f"observation {key!r}"
@@ -83,7 +84,10 @@ class Sources:
             default = Chain(size, where, self.statistics).vector("default", part.default)
             self.defaults[key] = np.broadcast_to(default, size).reshape(shape)
             text += f" (by default {part.default})"
-        return Feature(size, lambda frames: frames.observations[key].reshape(-1, size), text)
+        if part.round_to is None:
+            return Feature(size, lambda frames: frames.observations[key].reshape(-1, size), text)
+        # Another part may have it read in a wider type.
+        return Feature(size, lambda f: f.observations[key].reshape(-1, size).astype(dtype), text)
 
     def _computed(self, part: Part, where: str) -> Feature:
         if part.step:
@@ -116,7 +120,9 @@ class Sources:
         from .images import Camera  # Only bundles with images pay for importing Pillow.
 
         assert part.image is not None
-        if stray := part.given("size", "default", "slice", "reorder", "rotation", "pad_to"):
+        if stray := part.given(
+            "size", "default", "slice", "reorder", "rotation", "pad_to", "round_to"
+        ):
             raise PolicyError(f"{where}: {stray[0]} doesn't apply to an image")
         key, per_channel = str(part.source), Chain(3, where, self.statistics)
         add_arithmetic(per_channel, part)

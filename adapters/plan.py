@@ -10,7 +10,7 @@ import numpy as np
 from ..core.episodes import Cells
 from ..core.errors import PolicyError, UnsupportedError, listed, nearest
 from ..core.ids import seeds_from_ids
-from ..core.rows import History, PredictRequest
+from ..core.rows import History, PredictRequest, take
 from ..core.specs import BYTES, Array, ModelSpec, Playback, Specs, Tensors
 from .actions import ActionAdapter, adapts
 from .history import Frames, PastChunks
@@ -139,6 +139,16 @@ class Plan:
         if self._action is None:
             return outputs
         return {key: self._action(chunks, batch.now) for key, chunks in outputs.items()}
+
+    def preview(self, chunks: Array, batch: Batch, row: int) -> Array:
+        """The actions that each of these outputs would make, for one row. It changes nothing."""
+        if self._action is None:
+            return chunks
+        now, rows = batch.now, slice(row, row + 1)
+        seeds, previous = (None if v is None else v[rows] for v in (now.seeds, now.previous_action))
+        return self._action(
+            chunks, Frames(now.steps[rows], take(now.observations, rows), seeds, previous)
+        )
 
     def _past(self, history: History, seeds: Array | None, cells: Cells | None) -> Frames:
         owners = history.owners()

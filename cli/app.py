@@ -18,7 +18,7 @@ for name, place, text in (
     ("inspect", "inspect", "Show what a policy reads and gives, and what was decided at load."),
     ("compare", "compare", "Say whether run B is better than run A."),
     ("record", "record", "Record a bundle's profile, and the pairs that prove it at each load."),
-    ("import", "language", "Turn a language model's checkpoint into a bundle."),
+    ("import", "language", "Turn a LeRobot or language model's checkpoint into a bundle."),
     ("generate", "language", "Print a language model's answer."),
     ("load", "admin", "Load or replace a model on a running server."),
     ("unload", "admin", "Unload a model from a running server."),

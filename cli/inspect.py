@@ -58,11 +58,12 @@ def inspect(
 
 def _describe(model: Mapping[str, Any]) -> list[str]:
     plan, profile, pairs = model.get("plan", {}), model.get("profile", {}), model.get("pairs")
-    if language := model.get("language"):
+    language = [(key.replace("_", " "), v) for key, v in model.get("language", {}).items()]
+    if language and not plan:
         named = [
             (key, model.get(key)) for key in ("alias", "source", "version", "device", "threads")
         ]
-        return table([*named, *((key.replace("_", " "), value) for key, value in language.items())])
+        return table([*named, *language])
     batched = {True: "yes", False: "no, row by row", None: None}[model.get("batched")]
     noise = "from the episode's seed" if model["reproducible"] else "not reproducible"
     return table(
@@ -73,6 +74,7 @@ def _describe(model: Mapping[str, Any]) -> list[str]:
             ("origin", profile.get("source")),
             ("device", model.get("device") and f"{model['device']}, {model['threads']} threads"),
             ("batched", f"{batched}: {model['batching']}" if "batching" in model else batched),
+            *language,
             ("observations", _tensors(model["observations"])),
             *((f"input {name}", parts) for name, parts in plan.get("inputs", {}).items()),
             ("state", [f"{name} from {output}" for name, output in model.get("state", {}).items()]),

@@ -8,6 +8,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from ..core import loops
+from ..core.errors import InvalidInputError
 from ..core.text import Message, Piece, Sampling
 from ..driver.endpoint import is_url
 from ..driver.scheduling import OnLoop
@@ -18,24 +19,29 @@ from .options import ServerOptions
 from .output import printable, show
 
 _SAMPLING, _SERVER = Sampling(), ServerOptions(timeout_s=600.0)
+_MAX_IMAGE_BYTES = 2**26
 
 
-def import_(source: str, /, *, out: Path, int8: bool = False) -> None:
-    """Turn a Llama, SmolLM2 or Qwen2.5 checkpoint into a bundle.
+def import_(source: str, /, *, out: Path, int8: bool = False, camera: tuple[str, ...] = ()) -> None:
+    """Turn a checkpoint into a bundle.
+
+    It takes LeRobot's ACT, Diffusion Policy and SmolVLA; and Llama, SmolLM2, Qwen2.5 and SmolVLM.
 
     Parameters
     ----------
     source
-        A Hugging Face id, or a folder with config.json, tokenizer.json and safetensors.
+        A Hugging Face id, or a folder with config.json and safetensors.
     out
         The bundle's folder, which must be new or empty.
     int8
-        Run with 8-bit weights on the CPU: faster, but not the same logits.
+        Run a language model with 8-bit weights on the CPU: faster, but not the same logits.
+    camera
+        The key of a camera that the robot has, where it lacks some that a SmolVLA policy lists.
     """
     with needing_extra():
-        from ..engine.text.importer import import_checkpoint
+        from ..engine.importing import import_checkpoint
 
-    import_checkpoint(source, out, int8=int8)
+    import_checkpoint(source, out, int8=int8, cameras=camera)
     show([f"wrote {out}"])
 
 
@@ -44,6 +50,7 @@ def generate(
     prompt: str,
     /,
     *,
+    image: tuple[Path, ...] = (),
     system: str | None = None,
     sampling: Annotated[Sampling, Parameter(name="*")] = _SAMPLING,
     device: DeviceChoice = "auto",
@@ -57,13 +64,15 @@ def generate(
         A folder that `motorpool import` wrote, or grpc://HOST:PORT[/ALIAS].
     prompt
         The user's turn.
+    image
+        A JPEG or PNG file to show before the prompt, to a model that has a vision tower.
     system
         A system prompt.
     device
         Where to run a local model.
     """
     messages = [Message("system", system)] if system is not None else []
-    messages.append(Message("user", prompt))
+    messages.append(Message("user", prompt, [*map(_read, image)]))
 
     async def from_a_server() -> None:
         client = AsyncTextClient(options.endpoint(model), OnLoop())
@@ -74,6 +83,17 @@ def generate(
 
     local = None if is_url(model) else load_language_model(model, device=device)
     loops.run(from_a_server() if local is None else _print(local.generate(messages, sampling)))
+
+
+def _read(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_IMAGE_BYTES + 1)
+    except OSError as error:
+        raise InvalidInputError(f"{path} can't be read: {error.strerror}") from None
+    if len(data) > _MAX_IMAGE_BYTES:
+        raise InvalidInputError(f"{path} is over the limit of {_MAX_IMAGE_BYTES:,} bytes")
+    return data
 
 
 async def _print(pieces: AsyncGenerator[Piece]) -> None:

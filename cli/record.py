@@ -68,7 +68,7 @@ def record(
     if env and kept.exists() and not replace:
         raise InvalidInputError(f"{kept} exists. --replace records over it")
 
-    if opened.manifest.decoder is not None:
+    if opened.is_language_model:
         from ..engine.text.checkpoint import Checkpoint
 
         if env or pairs:

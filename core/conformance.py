@@ -18,7 +18,7 @@ from .errors import EpisodeLostError, InvalidInputError, MotorpoolError
 from .ids import new_episode_ids
 from .model import Result, RuntimeModel, unwrap
 from .rows import Prediction, PredictRequest, take
-from .specs import UNNAMED, Array, Tensors, TensorSpec
+from .specs import BYTES, UNNAMED, Array, Tensors, TensorSpec
 
 Check = Callable[[RuntimeModel], Awaitable[None]]
 CHECKS: list[Check] = []
@@ -42,19 +42,18 @@ class _Episodes:
     def at(self, step: int, *rows: int) -> PredictRequest:
         rng = np.random.default_rng(step)
         observations = {
-            key: rng.uniform(0, 1 if spec.dtype.kind == "f" else 2, self._shape(spec)).astype(
-                spec.dtype
-            )
-            for key, spec in self._specs.items()
-            if not spec.optional
+            key: self._random(spec, rng) for key, spec in self._specs.items() if not spec.optional
         }
         seeds = np.arange(_ROWS, dtype=np.uint64)
         request = PredictRequest(self.ids, np.full(_ROWS, step), observations, seeds)
         return request.take(np.isin(np.arange(_ROWS), rows)) if rows else request
 
     @staticmethod
-    def _shape(spec: TensorSpec) -> list[int]:
-        return [_ROWS, *(16 if size is None else size for size in spec.shape)]
+    def _random(spec: TensorSpec, rng: np.random.Generator) -> Array:
+        if spec.dtype == BYTES:
+            return np.array([b"task %d" % row for row in range(_ROWS)], BYTES)
+        shape = [_ROWS, *(16 if size is None else size for size in spec.shape)]
+        return rng.uniform(0, 1 if spec.dtype.kind == "f" else 2, shape).astype(spec.dtype)
 
 
 async def _alone(model: RuntimeModel, row: int, last_step: int) -> Tensors:

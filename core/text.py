@@ -13,12 +13,15 @@ from .specs import ModelSpec
 
 MAX_OPTIONS = 256
 MAX_STOPS = 16
+MAX_IMAGES = 256
 
 
 class Message(NamedTuple):
     role: str
     """One of system, user and assistant."""
     content: str
+    images: Sequence[bytes] = ()
+    """JPEG or PNG files, which come before the content."""
 
 
 @dataclass(frozen=True, kw_only=True)

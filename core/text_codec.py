@@ -12,13 +12,15 @@ from .text import Message, OptionScores, Piece, Sampling
 
 def encode_messages(messages: Sequence[Message]) -> list[pb.ChatMessage]:
     try:
-        return [pb.ChatMessage(role=role, content=content) for role, content in messages]
+        return [pb.ChatMessage(**message._asdict()) for message in messages]
     except (TypeError, ValueError) as error:
-        raise InvalidInputError(f"a message's role and content must be text: {error}") from None
+        raise InvalidInputError(
+            f"a message's role and content must be text, and its images a list of bytes: {error}"
+        ) from None
 
 
 def decode_messages(messages: Iterable[pb.ChatMessage]) -> list[Message]:
-    return [Message(message.role, message.content) for message in messages]
+    return [Message(message.role, message.content, message.images[:]) for message in messages]
 
 
 def encode_generate(

@@ -18,8 +18,8 @@ from .endpoint import Endpoint
 from .link import open_link
 from .scheduling import OnLoop, OnThreads, Scheduler, finish
 
-Prompt: TypeAlias = str | Sequence[Mapping[str, str] | tuple[str, str]]
-"""One user's turn, or a conversation of {"role": ..., "content": ...}."""
+Prompt: TypeAlias = str | Sequence[Mapping[str, Any] | tuple[Any, ...]]
+"""One user's turn, or a conversation of {"role": ..., "content": ...}, with any "images"."""
 
 
 class AsyncTextClient:

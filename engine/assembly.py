@@ -1,6 +1,8 @@
 """Puts a policy together from a bundle: its forward pass, its adapters, and their proof."""
 
-from collections.abc import Sequence
+import contextlib
+import functools
+from collections.abc import Generator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,7 +11,7 @@ import msgspec
 
 from ..adapters.bundle import MANIFEST, PAIRS, Bundle, Profile, names_factory
 from ..adapters.manifest import Manifest
-from ..adapters.plan import Plan, Signature
+from ..adapters.plan import Plan
 from ..core.errors import PolicyError
 from ..core.factories import claim_modules, explain, import_factory
 from ..core.model import RuntimeModel
@@ -27,7 +29,7 @@ if TYPE_CHECKING:
 def load(source: str | Path, device: DeviceChoice) -> RuntimeModel:
     if Path(source).exists():
         bundle = Bundle.open(Path(source))
-        if bundle.manifest.decoder is not None:
+        if bundle.is_language_model:
             return load_language_bundle(bundle, device)
         return load_bundle(bundle, device)[0]
     if isinstance(source, str) and names_factory(source):
@@ -42,56 +44,85 @@ def load_bundle(
     bundle: Bundle, device: DeviceChoice, *, check: bool = True
 ) -> tuple[Policy, Profile]:
     """With `check`, a bundle that differs from its recorded profile or pairs is refused."""
-    if bundle.is_python:
-        profile = _profile(bundle, [], check=check)
-        forward, signature = _python_forward(bundle)
+    if bundle.manifest.decoder is not None:
+        policy, profile = _kv_policy(bundle, device, check=check)
     else:
-        from .onnx.forward import OnnxForward
-        from .onnx.graph import Graph
-
-        graph = Graph.read(bundle.model_path)
-        folder = Path(bundle.manifest.model).parent
-        profile = _profile(
-            bundle, [(folder / name).as_posix() for name in graph.files], check=check
-        )
-        forward = OnnxForward(graph, bundle.manifest, device)
-        signature = forward.signature
-
-    try:
-        plan = Plan(bundle.manifest, signature, bundle.statistics())
-    except PolicyError as error:
-        raise PolicyError(f"{bundle.folder / MANIFEST}: {error}") from None
-    findings: dict[str, Any] = {"source": bundle.manifest.model, **forward.findings}
-    if not bundle.on_disk and (bundle.folder / MANIFEST).exists():
-        ignored = f"The {MANIFEST} beside this model is not applied. To apply it, name its folder."
-        findings["notes"] = [ignored, *findings["notes"]]
-    findings |= {"plan": plan.describe(), "profile": msgspec.to_builtins(profile)}
-    spec = replace(
-        plan.spec,
-        reproducible=forward.reproducible,
-        # A Python model can import code, and read weights, from anywhere.
-        version=None if bundle.is_python else profile.version,
-        findings=findings,
-    )
-    policy = Policy(forward, plan, spec)
-    policy.warm_up([1, 2])
+        forward, profile = _forward(bundle, device, check=check)
+        with _naming(bundle):
+            plan = Plan(bundle.manifest, forward.signature, bundle.statistics())
+        policy = Policy(forward, plan, _spec(bundle, profile, forward, plan))
+        if bundle.manifest.denoiser is None:  # Its first run is as nothing beside its steps.
+            policy.warm_up([1, 2])
     if PAIRS in profile.files:
         pairs = Pairs.load(bundle.folder / PAIRS)
-        findings["pairs"] = {"count": len(pairs.steps), "difference": pairs.verify(policy, profile)}
+        found = {"count": len(pairs.steps), "difference": pairs.verify(policy, profile)}
+        policy.spec = replace(policy.spec, findings={**policy.spec.findings, "pairs": found})
     return policy, profile
 
 
 def load_language_bundle(bundle: Bundle, device: DeviceChoice) -> "LanguageModel":
+    """The language model alone, even where the bundle makes a policy of it."""
     from .text.checkpoint import Checkpoint
     from .text.model import LanguageModel
 
-    manifest = bundle.manifest
-    if stray := [*manifest.given("statistics", "horizon", "action"), *manifest.inputs]:
-        raise PolicyError(
-            f"{bundle.folder / MANIFEST}: {stray[0]} doesn't apply to a language model"
-        )
     checkpoint = Checkpoint.read(bundle.folder)
+    if not checkpoint.architecture.has_head:
+        raise PolicyError(f"the model in {bundle.folder} gives no logits, so it writes no text")
     return LanguageModel(bundle, checkpoint, bundle.checked_profile(checkpoint.files), device)
+
+
+def _forward(bundle: Bundle, device: DeviceChoice, *, check: bool) -> tuple[Forward, Profile]:
+    if bundle.is_python:
+        profile = _profile(bundle, [], check=check)
+        return _python_forward(bundle), profile
+    if bundle.manifest.denoiser is not None:
+        from .denoiser import DenoiserGraphs, DenoisingForward
+
+        graphs = DenoiserGraphs.read(bundle)
+        assert graphs is not None
+        profile = _profile(bundle, graphs.files, check=check)
+        return DenoisingForward(graphs, device), profile
+
+    from .onnx.forward import OnnxForward
+    from .onnx.graph import Graph
+
+    graph, folder = Graph.read(bundle.model_path), Path(bundle.manifest.model).parent
+    profile = _profile(bundle, [(folder / name).as_posix() for name in graph.files], check=check)
+    return OnnxForward(graph, bundle.manifest, device), profile
+
+
+def _kv_policy(bundle: Bundle, device: DeviceChoice, *, check: bool) -> tuple[Policy, Profile]:
+    from .denoiser import DenoiserGraphs
+    from .text.checkpoint import Checkpoint
+    from .vla.assembly import assemble
+
+    checkpoint, graphs = Checkpoint.read(bundle.folder), DenoiserGraphs.read(bundle)
+    profile = _profile(bundle, [*checkpoint.files, *(graphs.files if graphs else [])], check=check)
+    with _naming(bundle):
+        describe = functools.partial(_spec, bundle, profile)
+        return assemble(bundle, checkpoint, graphs, profile, device, describe), profile
+
+
+def _spec(bundle: Bundle, profile: Profile, forward: Forward, plan: Plan) -> ModelSpec:
+    findings: dict[str, Any] = {**forward.findings, "source": bundle.manifest.model}
+    if not bundle.on_disk and (bundle.folder / MANIFEST).exists():
+        ignored = f"The {MANIFEST} beside this model is not applied. To apply it, name its folder."
+        findings["notes"] = [ignored, *findings["notes"]]
+    return replace(
+        plan.spec,
+        reproducible=forward.reproducible,
+        # A Python model can import code, and read weights, from anywhere.
+        version=None if bundle.is_python else profile.version,
+        findings=findings | {"plan": plan.describe(), "profile": msgspec.to_builtins(profile)},
+    )
+
+
+@contextlib.contextmanager
+def _naming(bundle: Bundle) -> Generator[None]:
+    try:
+        yield
+    except PolicyError as error:
+        raise PolicyError(f"{bundle.folder / MANIFEST}: {error}") from None
 
 
 def _profile(bundle: Bundle, model_files: Sequence[str], *, check: bool) -> Profile:
@@ -100,12 +131,13 @@ def _profile(bundle: Bundle, model_files: Sequence[str], *, check: bool) -> Prof
     )
 
 
-def _python_forward(bundle: Bundle) -> tuple[Forward, Signature]:
+def _python_forward(bundle: Bundle) -> Forward:
     if all(declared.state is not None for declared in bundle.manifest.inputs.values()):
         raise PolicyError(f"{bundle.folder / MANIFEST}: a Python model needs its [inputs] declared")
     claim_modules(bundle.folder)
     forward = PythonForward(_make(bundle.manifest.model, bundle.folder), bundle.manifest)
-    return forward, forward.signature()
+    forward.find_signature()
+    return forward
 
 
 def _load_factory(name: str) -> RuntimeModel:

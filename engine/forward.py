@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..adapters.plan import Signature
 from ..core.episodes import Cells
 from ..core.errors import BrokenReplyError
 from ..core.rows import RowFault, Usage
@@ -25,6 +26,7 @@ class Outputs(NamedTuple):
 
 
 class Forward(abc.ABC):
+    signature: Signature
     batched: bool
     """False if it runs the rows one at a time."""
     max_inline_s: float

@@ -66,7 +66,9 @@ def is_light(source: str, device: DeviceChoice) -> bool:
         from ..adapters.bundle import Bundle
 
     bundle = Bundle.open(Path(source))
-    if bundle.is_python or device == "cuda" or (device == "auto" and has_nvidia_card()):
+    if bundle.is_python or bundle.manifest.given("decoder", "denoiser"):
+        return False
+    if device == "cuda" or (device == "auto" and has_nvidia_card()):
         return False
     model = bundle.model_path
     files = model.parent.glob(f"{glob.escape(model.name)}*")  # With policy.onnx.data, if any.

@@ -10,8 +10,9 @@ from ..adapters.manifest import Declarations
 from ..core.errors import MotorpoolError, PolicyError, listed
 from ..core.ids import new_episode_ids
 from ..core.model import unwrap
-from ..core.rows import PredictRequest, concatenate
-from ..core.specs import Array, Tensors, describe
+from ..core.nesting import to_array
+from ..core.rows import PredictRequest, concatenate, take
+from ..core.specs import BYTES, Array, Tensors, describe
 from .policy import Policy
 
 MAX_PAIRS_BYTES = 2**30
@@ -59,22 +60,35 @@ class Pairs:
             or (steps * (np.diff(steps, prepend=np.nan) != 1)).any()
         ):
             raise PolicyError(f"{path}: `step` must count up from 0 in each episode")
+        texts = {k: to_array(k, v) for k, v in observations.items() if v.dtype.kind in "SU"}
+        observations |= texts
         return cls(steps.astype(np.int64), seeds.astype(np.uint64), observations, actions)
 
     def save(self, path: Path) -> None:
         arrays = {"step": self.steps, "seed": self.seeds}
         for prefix, tensors in (("observation", self.observations), ("action", self.actions)):
-            arrays |= {f"{prefix}/{key}".rstrip("/"): values for key, values in tensors.items()}
+            for key, values in tensors.items():  # Objects would need pickling.
+                arrays[f"{prefix}/{key}".rstrip("/")] = (
+                    np.array(values.tolist()) if values.dtype == BYTES else values
+                )
         np.savez_compressed(path, **arrays)  # pyright: ignore[reportArgumentType]
 
-    def replay(self, policy: Policy) -> Tensors:
-        """The chunks that the policy answers these observations with, as [n, frames, ...]."""
+    def first_steps(self) -> "Pairs":
+        rows = self.steps == 0
+        tensors = take(self.observations, rows), take(self.actions, rows)
+        return Pairs(self.steps[rows], self.seeds[rows], *tensors)
+
+    def replay(self, policy: Policy, *, together: bool = False) -> Tensors:
+        """The chunks that the policy answers these observations with, as [n, frames, ...].
+
+        With `together`, which is for first steps, they run as one batch.
+        """
         episodes = new_episode_ids(int((self.steps == 0).sum()))[(self.steps == 0).cumsum() - 1]
         request = PredictRequest(episodes, self.steps, self.observations, self.seeds)
         chunks: list[Tensors] = []
         try:
-            for index in range(len(request)):
-                prediction = unwrap(*policy.answer([request.take(np.array([index]))]))
+            for rows in np.split(np.arange(len(request)), 1 if together else len(request)):
+                prediction = unwrap(*policy.answer([request.take(rows)]))
                 if prediction.faults:
                     raise prediction.faults[0].error
                 chunks.append(prediction.actions)
@@ -84,9 +98,9 @@ class Pairs:
             policy.forget(episodes)
         return concatenate(chunks)
 
-    def verify(self, policy: Policy, tolerance: Declarations) -> float:
+    def verify(self, policy: Policy, tolerance: Declarations, *, together: bool = False) -> float:
         """The largest difference from the recorded actions. Raises PolicyError if too large."""
-        chunks, largest = self.replay(policy), 0.0
+        chunks, largest = self.replay(policy, together=together), 0.0
         if chunks.keys() != self.actions.keys():
             raise PolicyError(
                 f"the pairs have actions {listed(self.actions)}, not {listed(chunks)}"

@@ -42,8 +42,8 @@ class PythonForward(Forward):
             "state": {name: output for name, (output, _) in self._state.items()},
         }
 
-    def signature(self) -> Signature:
-        """Found by calling the model once, on zeros."""
+    def find_signature(self) -> Signature:
+        """Calls the model once, on zeros."""
         zeros = {
             name: np.zeros([1, *(size or 1 for size in spec.shape)], spec.dtype)
             for name, spec in self._inputs.items()
@@ -55,12 +55,13 @@ class PythonForward(Forward):
             raise PolicyError(
                 f"the model failed on zeros of the declared shapes: {error!r}"
             ) from error
-        return Signature(
+        self.signature = Signature(
             self._inputs,
             {key: TensorSpec(values.shape[2:], values.dtype) for key, values in outputs.items()},
             chunk=next(iter(outputs.values())).shape[1],
             state_bytes=sum(store.episode_bytes for _, store in self._state.values()),
         )
+        return self.signature
 
     def run(self, inputs: Tensors, cells: Cells | None) -> Outputs:
         num_rows = len(next(iter(inputs.values())))

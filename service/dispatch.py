@@ -113,6 +113,8 @@ class Dispatch:
 
         self._last_answer_at = end
         actions, faults, timing, usage, _ = prediction
+        if usage.input_tokens:
+            metrics.count_tokens(usage)
         usage = _usage(request, actions, num_rows - len(faults), usage)
         metrics.rows[OK] += usage.rows
         for fault in faults:

@@ -14,6 +14,7 @@ from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from ..core.errors import ErrorKind, MotorpoolError, kind_of
+from ..core.rows import Usage
 
 OK, CANCELLED = "ok", "cancelled"
 OUTCOMES = (OK, CANCELLED, *(kind.name.lower() for kind in ErrorKind))
@@ -23,7 +24,7 @@ _ROWS = tuple(2**power for power in range(14))
 _COUNTERS = {
     "responses": ("outcome", "Requests that have ended"),
     "rows": ("outcome", "Rows of answered requests"),
-    "tokens": ("kind", "A language model's tokens; the cached are among the input"),
+    "tokens": ("kind", "Tokens on the KV core; the cached are among the input"),
     "tokenizer_lookups": ("result", "Long prompts that met the tokenizer cache"),
 }
 _HISTOGRAMS = {
@@ -62,6 +63,10 @@ class ModelMetrics:
         self.forward_seconds = Histogram(_SECONDS)
         self.batch_rows = Histogram(_ROWS)
         self._lock = threading.Lock()
+
+    def count_tokens(self, usage: Usage) -> None:
+        for kind in self.tokens:
+            self.tokens[kind] += getattr(usage, f"{kind}_tokens")
 
     def count_lookup(self, result: str) -> None:
         """Unlike the other counts, from any thread."""

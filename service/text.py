@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from ..core.errors import MotorpoolError, UnsupportedError
 from ..core.model import as_error
-from ..core.rows import Usage
 from ..core.text import Message, OptionScores, Piece, Sampling, TextModel
 from .dispatch import Dispatch
 from .metrics import CANCELLED, OK, outcome_of
@@ -24,7 +23,7 @@ async def generate(
                     yield piece
                 else:
                     last = replace(piece, version=entry.version)
-                    _count_tokens(dispatch, entry, last.usage)
+                    dispatch.metrics.model(entry.alias).count_tokens(last.usage)
                     break
             else:
                 raise UnsupportedError("the model's text ended without saying why")
@@ -42,7 +41,7 @@ async def score(
 ) -> OptionScores:
     with _request(dispatch, alias) as (entry, model), dispatch.deadlines.after(timeout_s):
         scores = await model.score(messages, options, conditional=conditional)
-    _count_tokens(dispatch, entry, scores.usage)
+    dispatch.metrics.model(entry.alias).count_tokens(scores.usage)
     return replace(scores, version=entry.version)
 
 
@@ -65,9 +64,3 @@ def _request(dispatch: Dispatch, alias: str | None) -> Generator[tuple[Entry, Te
         raise error from None
     finally:
         dispatch.end(metrics, outcome, time.perf_counter() - start)
-
-
-def _count_tokens(dispatch: Dispatch, entry: Entry, usage: Usage) -> None:
-    tokens = dispatch.metrics.model(entry.alias).tokens
-    for kind in tokens:
-        tokens[kind] += getattr(usage, f"{kind}_tokens")

@@ -9,8 +9,8 @@ from safetensors.numpy import load_file, save_file
 
 from motorpool.core.errors import InvalidInputError, PolicyError
 from motorpool.engine import load_token_engine
+from motorpool.engine.importing import import_checkpoint
 from motorpool.engine.kv import Segments, Text
-from motorpool.engine.text.importer import import_checkpoint
 
 from .support import checkpoints
 

@@ -53,7 +53,7 @@ def windowed(frames, length, stride, start, seen=None, previous_action=True):
     inputs = {"obs": Input(shape=[len(parts) * length], parts=parts)}
     manifest = Manifest(model="", inputs=inputs, action=Action(chunk=True))
     forward = PythonForward(model, manifest)
-    plan = Plan(manifest, forward.signature(), Statistics(None))
+    plan = Plan(manifest, forward.find_signature(), Statistics(None))
     return Policy(forward, plan, plan.spec)
 
 

@@ -1,6 +1,15 @@
 """The KV core: one pool of cells, shared prefixes, and a scheduler that batches sequences."""
 
 from .core import KvCore, KvSequence
-from .segments import Embeddings, Segment, Segments, SegmentSource, Text
+from .segments import Deferred, Embeddings, Segment, Segments, SegmentSource, Text
 
-__all__ = ["Embeddings", "KvCore", "KvSequence", "Segment", "SegmentSource", "Segments", "Text"]
+__all__ = [
+    "Deferred",
+    "Embeddings",
+    "KvCore",
+    "KvSequence",
+    "Segment",
+    "SegmentSource",
+    "Segments",
+    "Text",
+]

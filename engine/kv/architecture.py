@@ -9,7 +9,9 @@ import numpy as np
 from ...core.errors import PolicyError, listed
 from ...core.specs import Array
 
-ARCHITECTURES = ("LlamaForCausalLM", "Qwen2ForCausalLM")
+_HEADLESS = "SmolVLMModel"
+_WITH_VISION = ("Idefics3ForConditionalGeneration", "SmolVLMForConditionalGeneration", _HEADLESS)
+ARCHITECTURES = ("LlamaForCausalLM", "Qwen2ForCausalLM", *_WITH_VISION)
 _ROPE_TYPES = ("default", "linear", "llama3")
 _ONLY_VALUES: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu",),
@@ -34,6 +36,9 @@ class Architecture:
     vocab_size: int
     max_positions: int
     norm_epsilon: float
+    has_head: bool
+    """Without one it gives no logits: it only writes cells, for another model to read."""
+    has_vision: bool
     tied_embeddings: bool
     biased: frozenset[str]
     """The projections, such as "q_proj", that have a bias."""
@@ -57,6 +62,13 @@ class Architecture:
         named = config.get("architectures") or [str(config.get("model_type"))]
         if named[0] not in ARCHITECTURES:
             raise PolicyError(f"{named[0]!r} isn't implemented. These are: {listed(ARCHITECTURES)}")
+        if named[0] in _WITH_VISION:
+            if (kind := config["text_config"].get("model_type", "llama")) != "llama":
+                raise PolicyError(f"config.json: a text model of type {kind!r} isn't implemented")
+            shared = {
+                key: config.get(key) for key in ("tie_word_embeddings", "quantization_config")
+            }
+            config = {"num_attention_heads": 32} | config["text_config"] | shared
         rope = {**(config.get("rope_parameters") or {}), **(config.get("rope_scaling") or {})}
         for key, allowed in _ONLY_VALUES.items():
             if (value := (config | rope).get(key, allowed[0])) not in allowed:
@@ -88,6 +100,8 @@ class Architecture:
             vocab_size=int(config["vocab_size"]),
             max_positions=int(config["max_position_embeddings"]),
             norm_epsilon=epsilon,
+            has_head=named[0] != _HEADLESS,
+            has_vision=named[0] in _WITH_VISION,
             tied_embeddings=bool(config.get("tie_word_embeddings")),
             biased=frozenset(biased),
             frequencies=_frequencies(theta, head_size, rope),
@@ -109,7 +123,7 @@ class Architecture:
         }
         shapes: dict[str, tuple[int, ...]] = {"model.embed_tokens.weight": table}
         shapes["model.norm.weight"] = (hidden,)
-        if not self.tied_embeddings:
+        if self.has_head and not self.tied_embeddings:
             shapes["lm_head.weight"] = table
         for layer in (f"model.layers.{index}" for index in range(self.num_layers)):
             for norm in ("input_layernorm", "post_attention_layernorm"):

@@ -4,7 +4,7 @@ import hashlib
 import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple, Self, TypeAlias
+from typing import NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -12,8 +12,11 @@ from ...core.errors import InvalidInputError, TooLargeError
 from ...core.specs import Array, describe
 from .cells import CellTree, Path
 from .decoder import Decoder, Row
-from .scheduler import Feed, Scheduler
+from .scheduler import Feed, Job, Scheduler
 from .segments import Embeddings, Segment, SegmentSource
+
+_In = TypeVar("_In")
+_Out = TypeVar("_Out")
 
 Progress: TypeAlias = Callable[[Hashable, int, int], None]
 """Called after each segment of an input, with the input, its cells so far, and its total."""
@@ -37,8 +40,19 @@ class KvCore:
         self.decoding_is_exact = _decoding_is_exact(decoder)
         """If not, decoded cells are never reused: a later prompt prefills those tokens again."""
 
-    def sequence(self) -> "KvSequence":
-        return KvSequence(self)
+    def sequence(self, *, reuse: bool = True) -> "KvSequence":
+        """Without `reuse`, it finds no cells cached and leaves none."""
+        return KvSequence(self, reuse=reuse)
+
+    def batched(
+        self, run: Callable[[Sequence[_In]], Sequence[_Out]], item: _In, *, max_rows: int
+    ) -> _Out:
+        """Has `run` take this item in a pass of its own, with any others that wait for it."""
+        job = Job(run, item, max_rows)
+        self.scheduler.run([job])
+        if job.error is not None:
+            raise job.error
+        return job.result
 
     def occupancy(self) -> Occupancy:
         with self.scheduler.lock:
@@ -63,7 +77,8 @@ class KvCore:
 
 
 class KvSequence:
-    def __init__(self, core: KvCore) -> None:
+    def __init__(self, core: KvCore, *, reuse: bool) -> None:
+        self._reuse = reuse
         self._core, self._lock, self._path = core, core.scheduler.lock, Path(core.tree)
         self._architecture = core.decoder.architecture
         self._cancelled = threading.Event()
@@ -75,6 +90,11 @@ class KvSequence:
     def __len__(self) -> int:
         """In cells."""
         return len(self._path.cells)
+
+    @property
+    def cells(self) -> Array:
+        """For `Decoder.read`. They are its own until it is truncated or closed."""
+        return np.array(self._path.cells)
 
     @property
     def position(self) -> int:
@@ -132,7 +152,7 @@ class KvSequence:
 
     def fork(self) -> "KvSequence":
         """Another sequence with the same cells, of which none is copied."""
-        twin = KvSequence(self._core)
+        twin = KvSequence(self._core, reuse=self._reuse)
         with self._lock:
             for node in self._path.nodes:
                 twin._path.append(self._core.tree.hold(node))
@@ -159,7 +179,8 @@ class KvSequence:
 
     def decoding_feed(self, token: int) -> Feed:
         self._check_length(1)
-        tokens, key = self._tokens([token]), int(token) if self._core.decoding_is_exact else None
+        tokens = self._tokens([token])
+        key = int(token) if self._reuse and self._core.decoding_is_exact else None
         return Feed(self._path, tokens, self._counting_up(1), [key], self._cancelled, decoding=True)
 
     def _feed_all(
@@ -196,7 +217,7 @@ class KvSequence:
 
     def _feed(self, source: SegmentSource, index: int, segment: Segment) -> Feed:
         positions = self._counting_up(len(segment))
-        keys: list[Hashable]
+        keys: Sequence[Hashable | None]
         if isinstance(segment, Embeddings):
             content, base = self._embeddings(segment.rows), self.position
             source.fill_positions(index, base, positions)
@@ -210,6 +231,8 @@ class KvSequence:
             keys = content.tolist()
         if segment.bidirectional:
             keys = [tuple(keys)]
+        if not self._reuse:
+            keys = [None] * len(keys)
         return Feed(
             self._path,
             content,

@@ -3,14 +3,15 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnxruntime as ort
 
 from ...core.specs import Array
-from ..onnx.devices import Device, Session
+from ..onnx.devices import Device
 from .architecture import Architecture
-from .graph import DecoderGraph, Precision
+from .graph import DecoderGraph, Precision, reader
 from .weights import Weights
 
 MAX_ROWS = 64
@@ -44,50 +45,53 @@ class Decoder:
     ) -> None:
         self.architecture, self.num_cells = architecture, num_cells
         graph = DecoderGraph(architecture, weights, precision)
-        self._dtype, self._table = graph.dtype, weights["model.embed_tokens.weight"]
-        session = Session(graph.serialize(), device, threads=threads, weights=graph.initializers)
+        self.dtype, self._table = graph.dtype, weights["model.embed_tokens.weight"]
+        session = graph.load(device, threads)
 
         # After the cells proper come one that stays zero, for padding to read, since even a masked
         # NaN would leak; and one for each row's padded position to write.
         self._zero_cell, stride = num_cells, num_cells + 1 + MAX_ROWS
         self._head_starts = np.arange(2 * architecture.num_kv_heads) * stride
         shape = (len(self._head_starts) * stride, architecture.head_size)
-        pools = {
+        self._pools = {
             f"pool{layer}": ort.OrtValue.ortvalue_from_numpy(
-                np.zeros(shape, self._dtype), device.name, 0
+                np.zeros(shape, self.dtype), device.name, 0
             )
             for layer in range(architecture.num_layers)
         }
         self._run = session.in_place(
-            {name: (f"new_{name}", pool) for name, pool in pools.items()}, "logits"
+            {name: (f"new_{name}", pool) for name, pool in self._pools.items()}, "logits"
         )
+        self._reader = reader(architecture.num_layers, self.dtype, device)
         self._section_of = np.repeat(np.arange(len(architecture.sections)), architecture.sections)
         self._group = architecture.num_heads // architecture.num_kv_heads
 
     def embed(self, tokens: Array) -> Array:
-        return self._table[tokens].astype(self._dtype)
+        return self._table[tokens].astype(self.dtype)
 
     def run(self, rows: Sequence[Row], *, decoding: bool) -> Array:
-        """float32[rows, vocabulary]: the logits after each row. All must be equally long."""
+        """float32[rows, vocabulary]: the logits after each row. All must be equally long.
+
+        With no head, each row's last hidden state stands in for them.
+        """
         new = len(rows[0].embeddings)
         # A matrix of one row takes another kernel, which rounds differently.
         length = 2 if new == 1 and (self._group == 1 or not decoding) else new
-        totals = np.array([len(row.cells) for row in rows])
-        width = -(-totals.max() // _WIDTH_STEP) * _WIDTH_STEP
+        read, totals = self._padded([row.cells for row in rows])
 
-        x = np.zeros((len(rows), length, self.architecture.hidden_size), self._dtype)
+        x = np.zeros((len(rows), length, self.architecture.hidden_size), self.dtype)
         angles = np.zeros((len(rows), length, len(self._section_of)), np.float32)
-        read = np.full((len(rows), width), self._zero_cell)
         write = np.repeat(self._zero_cell + 1 + np.arange(len(rows))[:, None], length, axis=1)
         visible = np.minimum(totals[:, None] - new + 1 + np.arange(length), totals[:, None])
         for index, row in enumerate(rows):
             x[index, :new], write[index, :new] = row.embeddings, row.cells[-new:]
             angles[index, :new] = row.positions[self._section_of].T
-            read[index, : len(row.cells)] = row.cells
             if row.bidirectional:
                 visible[index] = len(row.cells)
         angles = (angles * self.architecture.frequencies).astype(np.float64)
-        hidden = np.arange(width) >= np.repeat(visible, self._group, axis=1)[:, None, :, None]
+        hidden = (
+            np.arange(read.shape[1]) >= np.repeat(visible, self._group, axis=1)[:, None, :, None]
+        )
         keys, values = (
             read[:, None] + starts[:, None] for starts in np.split(self._head_starts, 2)
         )
@@ -99,15 +103,34 @@ class Decoder:
                 "write": (write[..., None] + self._head_starts).reshape(1, -1, 1),
                 "keys": keys,
                 "values": values,
-                "mask": np.where(hidden, self._dtype.type(-np.inf), self._dtype.type(0)),
+                "mask": np.where(hidden, *np.array([-np.inf, 0], self.dtype)),
                 "last": np.arange(len(rows)) * length + new - 1,
                 **_layout(len(rows), length, self.architecture.num_kv_heads, self._group),
             }
         )
 
+    def read(self, tables: Sequence[Array]) -> dict[str, Any]:
+        """What these sequences' cells hold, for another model to attend to.
+
+        `cells` is float32[rows, layers, key heads then value heads, width, head], on the device,
+        and `lengths` is how much of each row's width isn't padding.
+        """
+        read, lengths = self._padded(tables)
+        rows = read[:, None, None] + self._head_starts[:, None]
+        held = self._reader.run({"rows": rows, **self._pools}, [], {"cells": None})
+        return held | {"lengths": lengths}
+
+    def _padded(self, tables: Sequence[Array]) -> tuple[Array, Array]:
+        lengths = np.array([len(table) for table in tables])
+        width = -(-lengths.max() // _WIDTH_STEP) * _WIDTH_STEP
+        read = np.full((len(tables), width), self._zero_cell)
+        for row, table in zip(read, tables, strict=True):
+            row[: len(table)] = table
+        return read, lengths
+
     def _for_each_vector(self, turning: Array, still: int) -> Array:
         heads, kv = self.architecture.num_heads, self.architecture.num_kv_heads
-        spread = np.full((*turning.shape[:2], heads + 2 * kv, turning.shape[2]), still, self._dtype)
+        spread = np.full((*turning.shape[:2], heads + 2 * kv, turning.shape[2]), still, self.dtype)
         spread[:, :, : heads + kv] = turning[:, :, None]
         return spread.reshape(1, -1, turning.shape[2])
 

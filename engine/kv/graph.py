@@ -20,10 +20,10 @@ The indices are worked out once a pass, in place of reshapes and transposes in e
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
 
 from ...core.specs import Array
+from ..onnx.builder import GraphBuilder
+from ..onnx.devices import Device, Session
 from .architecture import Architecture
 from .weights import Weights
 
@@ -33,97 +33,83 @@ _INT8_BLOCK = 32
 _INDICES = ("queries", "fresh", "write", "keys", "values", "gathered", "last")
 
 
-class DecoderGraph:
+class DecoderGraph(GraphBuilder):
     def __init__(self, architecture: Architecture, weights: Weights, precision: Precision) -> None:
-        self._shape, self._weights, self._precision = architecture, weights, precision
-        self.dtype = np.dtype(np.float16 if precision == "float16" else np.float32)
-        self._nodes: list[onnx.NodeProto] = []
-        self.initializers: dict[str, Array] = {}
-        """The weights, which the model only names, since protobuf stops at 2 GB."""
-
+        super().__init__(np.float16 if precision == "float16" else np.float32)
+        self._shape, self._tensors, self._precision = architecture, weights, precision
         x, normed = "x", self._norm("x", "model.layers.0.input_layernorm")
         for layer in range(architecture.num_layers):
             name, last = f"model.layers.{layer}", layer == architecture.num_layers - 1
+            turned, pool = self._write(normed, layer)
+            if last and not architecture.has_head:
+                break  # Only its cells are read.
             x, normed = self._add_and_norm(
-                x, self._attention(normed, layer), f"{name}.post_attention_layernorm"
+                x, self._read(turned, pool, name), f"{name}.post_attention_layernorm"
             )
             following = "model.norm" if last else f"model.layers.{layer + 1}.input_layernorm"
             x, normed = self._add_and_norm(x, self._mlp(normed, name), following)
-        x = self._op("Gather", self._reshape(normed, -1, architecture.hidden_size), "last")
-        head = "model.embed_tokens" if architecture.tied_embeddings else "lm_head"
-        self._op("Cast", self._project(x, head), output="logits", to=onnx.TensorProto.FLOAT)
+        x = self.op("Gather", self.reshape(normed, -1, architecture.hidden_size), "last")
+        if architecture.has_head:
+            x = self._project(
+                x, "model.embed_tokens" if architecture.tied_embeddings else "lm_head"
+            )
+        self.cast(x, np.float32, output="logits")
 
-    def serialize(self) -> bytes:
-        real, whole = helper.np_dtype_to_tensor_dtype(self.dtype), onnx.TensorProto.INT64
+    def load(self, device: Device, threads: int) -> Session:
         pools = [f"pool{layer}" for layer in range(self._shape.num_layers)]
-        types = dict.fromkeys(("x", "cos", "sin", "mask", *pools), real)
-        types |= dict.fromkeys(_INDICES, whole)
-        graph = helper.make_graph(
-            self._nodes,
-            "decoder",
-            [helper.make_tensor_value_info(name, kind, None) for name, kind in types.items()],
-            [onnx.ValueInfoProto(name=name) for name in ("logits", *(f"new_{p}" for p in pools))],
-        )
-        for name, values in self.initializers.items():
-            kind = helper.np_dtype_to_tensor_dtype(values.dtype)
-            tensor = graph.initializer.add(name=name, data_type=kind, dims=values.shape)
-            tensor.data_location = onnx.TensorProto.EXTERNAL
-            tensor.external_data.add(key="location", value="in memory")
-        opsets = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
-        return helper.make_model(graph, ir_version=11, opset_imports=opsets).SerializeToString()
+        types = dict.fromkeys(("x", "cos", "sin", "mask", *pools), self.dtype)
+        types |= dict.fromkeys(_INDICES, np.dtype(np.int64))
+        return self.session(types, ["logits", *(f"new_{p}" for p in pools)], device, threads)
 
-    def _attention(self, x: str, layer: int) -> str:
+    def _write(self, x: str, layer: int) -> tuple[str, str]:
+        """Every head's vector, turned by its position; and the pool with the new cells in it."""
         name = f"model.layers.{layer}.self_attn"
         packed = self._project(x, *(f"{name}.{part}_proj" for part in "qkv"))
-        vectors = self._reshape(packed, 1, -1, self._shape.head_size)
-        turned = self._op("RotaryEmbedding", vectors, "cos", "sin", num_heads=1)
-        fresh = self._op("Gather", turned, "fresh", axis=1)
-        pool = self._op("ScatterND", f"pool{layer}", "write", fresh, output=f"new_pool{layer}")
-        attended = self._attend(self._op("GatherND", turned, "queries"), pool)
-        by_position = self._op("GatherND", attended, "gathered")
-        return self._project(self._reshape(by_position, 0, 0, -1), f"{name}.o_proj")
+        vectors = self.reshape(packed, 1, -1, self._shape.head_size)
+        turned = self.op("RotaryEmbedding", vectors, "cos", "sin", num_heads=1)
+        fresh = self.op("Gather", turned, "fresh", axis=1)
+        pool = self.op("ScatterND", f"pool{layer}", "write", fresh, output=f"new_pool{layer}")
+        return turned, pool
+
+    def _read(self, turned: str, pool: str, layer: str) -> str:
+        attended = self._attend(self.op("GatherND", turned, "queries"), pool)
+        by_position = self.op("GatherND", attended, "gathered")
+        return self._project(self.reshape(by_position, 0, 0, -1), f"{layer}.self_attn.o_proj")
 
     def _attend(self, queries: str, pool: str) -> str:
         """The one place to change for a paged or flash kernel."""
-        keys, values = (self._op("Gather", pool, rows) for rows in ("keys", "values"))
-        return self._op("Attention", queries, keys, values, "mask")
+        keys, values = (self.op("Gather", pool, rows) for rows in ("keys", "values"))
+        return self.op("Attention", queries, keys, values, "mask")
 
     def _mlp(self, x: str, layer: str) -> str:
-        gate = self._op(
+        gate = self.op(
             "QuickGelu",
             self._project(x, f"{layer}.mlp.gate_proj"),
             domain="com.microsoft",
             alpha=1.0,
         )
         return self._project(
-            self._op("Mul", gate, self._project(x, f"{layer}.mlp.up_proj")),
+            self.op("Mul", gate, self._project(x, f"{layer}.mlp.up_proj")),
             f"{layer}.mlp.down_proj",
         )
 
     def _norm(self, x: str, name: str) -> str:
-        scale = self._weight(self._weights[f"{name}.weight"].astype(self.dtype))
-        return self._op("RMSNormalization", x, scale, epsilon=self._shape.norm_epsilon)
+        scale = self.weight(self._tensors[f"{name}.weight"])
+        return self.op("RMSNormalization", x, scale, epsilon=self._shape.norm_epsilon)
 
     def _add_and_norm(self, x: str, update: str, name: str) -> tuple[str, str]:
-        inputs = [update, x, self._weight(self._weights[f"{name}.weight"].astype(self.dtype))]
-        total, normed = f"sum{len(self._nodes)}", f"v{len(self._nodes)}"
-        self._nodes.append(
-            helper.make_node(
-                "SkipSimplifiedLayerNormalization",
-                inputs,
-                [normed, "", "", total],
-                domain="com.microsoft",
-                epsilon=self._shape.norm_epsilon,
-            )
+        return self.add_and_norm(
+            "SkipSimplifiedLayerNormalization",
+            *(update, x, self.weight(self._tensors[f"{name}.weight"])),
+            epsilon=self._shape.norm_epsilon,
         )
-        return total, normed
 
     def _project(self, x: str, *names: str) -> str:
         """The outputs of these linear layers, side by side."""
-        matrix = np.concatenate([self._weights[f"{name}.weight"] for name in names])
+        matrix = np.concatenate([self._tensors[f"{name}.weight"] for name in names])
         outputs, inputs = matrix.shape
         if self._precision == "int8" and inputs % _INT8_BLOCK == 0:
-            levels, scales = map(self._weight, _quantized(matrix))
+            levels, scales = (self.weight(part, part.dtype) for part in _quantized(matrix))
             options: dict[str, Any] = {
                 "K": inputs,
                 "N": outputs,
@@ -131,28 +117,21 @@ class DecoderGraph:
                 "block_size": _INT8_BLOCK,
                 "accuracy_level": 4,
             }
-            y = self._op("MatMulNBits", x, levels, scales, domain="com.microsoft", **options)
+            y = self.op("MatMulNBits", x, levels, scales, domain="com.microsoft", **options)
         else:
-            y = self._op(
-                "MatMul", x, self._weight(np.ascontiguousarray(matrix.T).astype(self.dtype))
-            )
+            y = self.op("MatMul", x, self.weight(matrix.T))
         if names[0].rpartition(".")[2] not in self._shape.biased:
             return y
-        bias = np.concatenate([self._weights[f"{name}.bias"] for name in names])
-        return self._op("Add", y, self._weight(bias.astype(self.dtype)))
+        bias = np.concatenate([self._tensors[f"{name}.bias"] for name in names])
+        return self.op("Add", y, self.weight(bias))
 
-    def _reshape(self, x: str, *shape: int) -> str:
-        sizes = self._op("Constant", value=numpy_helper.from_array(np.array(shape, np.int64)))
-        return self._op("Reshape", x, sizes)
 
-    def _weight(self, values: Array) -> str:
-        self.initializers[name := f"w{len(self.initializers)}"] = values
-        return name
-
-    def _op(self, kind: str, *inputs: str, output: str | None = None, **attributes: Any) -> str:
-        output = output or f"v{len(self._nodes)}"
-        self._nodes.append(helper.make_node(kind, inputs, [output], **attributes))
-        return output
+def reader(num_layers: int, dtype: np.dtype[Any], device: Device) -> Session:
+    """From `rows` [B, 1, heads, W] of each pool, float32 `cells` [B, layers, heads, W, head]."""
+    graph, pools = GraphBuilder(dtype), [f"pool{layer}" for layer in range(num_layers)]
+    layers = graph.op("Concat", *(graph.op("Gather", pool, "rows") for pool in pools), axis=1)
+    graph.cast(layers, np.float32, output="cells")
+    return graph.session({"rows": np.int64, **dict.fromkeys(pools, dtype)}, ["cells"], device, 1)
 
 
 def _quantized(matrix: Array) -> tuple[Array, Array]:

@@ -1,11 +1,13 @@
-"""Batches the work of many threads: a pass of decode rows, then some prefill, and again.
+"""Batches the work of many threads: a pass of decode rows, then some prefill or a job, and again.
 
 There is no thread of its own. Whichever caller finds the decoder idle runs the next pass, for all.
 """
 
+import contextlib
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Generator, Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -52,20 +54,48 @@ class Feed:
     def finished(self) -> bool:
         return self.error is not None or self.done == len(self.content)
 
+    @property
+    def next_count(self) -> int:
+        """How many cells its next pass writes."""
+        left = len(self.content) - self.done
+        return left if self.bidirectional else min(left, CHUNK_CELLS)
+
+
+@dataclass(eq=False)
+class Job:
+    """One item for another model that works beside the decoder, such as a vision tower."""
+
+    run: Callable[[Sequence[Any]], Sequence[Any]]
+    item: Any
+    max_rows: int
+
+    finished: bool = False
+    result: Any = None
+    error: MotorpoolError | None = None
+    thread: int = field(default_factory=threading.get_ident)
+
+
+_Shares: TypeAlias = list[tuple[Feed, list[int]]]
+"""The feeds of a pass, and the cells that each writes."""
+
 
 class Scheduler:
     def __init__(self, decoder: Decoder, tree: CellTree) -> None:
         self._decoder, self._tree = decoder, tree
         self.lock = threading.Condition()
         """Guards the tree and every path."""
-        self._waiting: list[Feed] = []
+        self._waiting: list[Feed | Job] = []
         self._leading = False
-        self._expected: set[int] = set()  # The threads that decoded in the last pass.
-        self._prefilled = 0  # Cells, since that pass.
+        self._expected: set[int] = set()  # The threads that were batched in the last pass.
+        self._prefilled = 0  # Cells, since the last pass that decoded.
 
-    def run(self, feeds: Sequence[Feed]) -> None:
+    def run(self, feeds: Sequence[Feed | Job]) -> None:
         """Returns when each has finished or has an error."""
         with self.lock:
+            for feed in feeds:
+                _skip_what_needs_no_pass(feed)
+            if all(feed.finished for feed in feeds):
+                return
             self._waiting += feeds
             self.leave()
             try:
@@ -89,42 +119,60 @@ class Scheduler:
             # They are only picking their next token. Without them, batches would split in two.
             self.lock.wait_for(lambda: not self._expected, _REJOIN_S)
             self._expected.clear()
-            if shares := self._schedule():
-                self._hand_out(shares, self._forward(shares))
+            self._next_pass()
         finally:
             self._leading = False
             self.lock.notify_all()
 
-    def _schedule(self) -> list[tuple[Feed, list[int]]]:
-        """The feeds of the next pass, and the cells that each will write."""
-        for feed in self._waiting:
-            if feed.cancelled.is_set() and not feed.finished:
-                feed.error = CancelledError("the sequence was cancelled")
-            elif not feed.decoding:
-                _follow_cached(feed)
-        decoding = [feed for feed in self._waiting if feed.decoding and not feed.finished]
-        prefill = next(
-            (feed for feed in self._waiting if not (feed.decoding or feed.finished)), None
-        )
-        if prefill is not None and (not decoding or self._prefilled < CHUNK_CELLS):
-            left = len(prefill.content) - prefill.done
-            count = left if prefill.bidirectional else min(left, CHUNK_CELLS)
-            self._prefilled += count
-            return [(prefill, prefill.path.take(count))]
+    def _next_pass(self) -> None:
+        for work in self._waiting:
+            _skip_what_needs_no_pass(work)
+        due = [work for work in self._waiting if not work.finished]
+        feeds = [work for work in due if isinstance(work, Feed)]
+        decoding = [feed for feed in feeds if feed.decoding]
+        first = next((work for work in due if isinstance(work, Job) or not work.decoding), None)
+        if first is None or (decoding and self._prefilled >= CHUNK_CELLS):
+            self._prefilled = 0
+            self._advance(decoding, 1)
+        elif isinstance(first, Job):
+            self._prefilled += CHUNK_CELLS
+            alike = [work for work in due if isinstance(work, Job) and work.run == first.run]
+            self._run_jobs(alike[: first.max_rows])
+        else:
+            together = _prefilled_with(first, feeds)
+            self._prefilled += first.next_count * len(together)
+            self._advance(together, first.next_count)
 
-        self._prefilled, longest = 0, 0
-        shares: list[tuple[Feed, list[int]]] = []
-        for feed in decoding[:MAX_ROWS]:
+    def _advance(self, feeds: list[Feed], count: int) -> None:
+        """Runs as many of the feeds as make one pass, for `count` cells each."""
+        shares: _Shares = []
+        longest = 0
+        for feed in feeds[:MAX_ROWS]:
             longest = max(longest, len(feed.path.cells))
             if shares and longest * (len(shares) + 1) > _MAX_READ_CELLS:
                 break
             try:
-                shares.append((feed, feed.path.take(1)))
+                shares.append((feed, feed.path.take(count)))
             except MotorpoolError as error:
                 feed.error = error
-        return shares
+        if shares:
+            self._hand_out(shares, self._forward(shares))
 
-    def _forward(self, shares: list[tuple[Feed, list[int]]]) -> Array | MotorpoolError:
+    def _run_jobs(self, jobs: list[Job]) -> None:
+        try:
+            with self._unlocked():
+                results = jobs[0].run([job.item for job in jobs])
+            for job, result in zip(jobs, results, strict=True):
+                job.result = result
+        except Exception as error:
+            for job in jobs:
+                job.error = as_error(error)
+        for job in jobs:
+            job.finished = True
+        if len(jobs) > 1:
+            self._expected.update(job.thread for job in jobs)
+
+    def _forward(self, shares: _Shares) -> Array | MotorpoolError:
         rows: list[Row] = []
         for feed, cells in shares:
             span = slice(feed.done, feed.done + len(cells))
@@ -132,25 +180,26 @@ class Scheduler:
             embeddings = self._decoder.embed(content) if content.ndim == 1 else content
             table = np.array(feed.path.cells + cells)
             rows.append(Row(embeddings, feed.positions[:, span], table, feed.bidirectional))
-        self.lock.release()
         try:
-            return self._decoder.run(rows, decoding=shares[0][0].decoding)
+            with self._unlocked():
+                return self._decoder.run(rows, decoding=shares[0][0].decoding)
         except Exception as error:
             return as_error(error)
         except BaseException:  # Ctrl-C. The other callers' feeds run again.
-            with self.lock:
-                for feed, cells in shares:
-                    self._tree.put_back(cells)
-                    feed.path.reserve(
-                        feed.path.reserved + min(len(cells), self._tree.num_available)
-                    )
+            for feed, cells in shares:
+                self._tree.put_back(cells)
+                feed.path.reserve(feed.path.reserved + min(len(cells), self._tree.num_available))
             raise
+
+    @contextlib.contextmanager
+    def _unlocked(self) -> Generator[None]:
+        self.lock.release()
+        try:
+            yield
         finally:
             self.lock.acquire()
 
-    def _hand_out(
-        self, shares: list[tuple[Feed, list[int]]], logits: Array | MotorpoolError
-    ) -> None:
+    def _hand_out(self, shares: _Shares, logits: Array | MotorpoolError) -> None:
         for index, (feed, cells) in enumerate(shares):
             if isinstance(logits, MotorpoolError) or not np.isfinite(logits[index]).all():
                 self._tree.put_back(cells)
@@ -163,8 +212,27 @@ class Scheduler:
                 feed.path.append(self._tree.add(feed.path.tip, feed.keys[feed.done], held, after))
                 feed.done += len(held)
             feed.logits = logits[index].copy()
-            if feed.decoding:
+            if feed.decoding or (feed.finished and len(shares) > 1):
                 self._expected.add(feed.thread)
+
+
+def _prefilled_with(first: Feed, feeds: list[Feed]) -> list[Feed]:
+    """The first, and other short prefills of its length, up to a chunk in all."""
+    distinct: dict[Hashable, Feed] = {}
+    for feed in feeds:
+        if not feed.decoding and feed.next_count == first.next_count:
+            # Of two that would write the same cell, the second waits, and then finds it cached.
+            tip, key = feed.path.tip, feed.keys[feed.done]
+            distinct.setdefault(feed if key is None or key in tip.children else (tip, key), feed)
+    return list(distinct.values())[: max(1, CHUNK_CELLS // first.next_count)]
+
+
+def _skip_what_needs_no_pass(work: Feed | Job) -> None:
+    if isinstance(work, Feed) and not work.finished:
+        if work.cancelled.is_set():
+            work.error = CancelledError("the sequence was cancelled")
+        elif not work.decoding:
+            _follow_cached(work)
 
 
 def _follow_cached(feed: Feed) -> None:

@@ -2,7 +2,7 @@
 
 import abc
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -37,6 +37,18 @@ class Embeddings:
 Segment: TypeAlias = Text | Embeddings
 
 
+@dataclass(frozen=True, eq=False)
+class Deferred:
+    """A segment of a known length, which is made only once its prompt has been admitted."""
+
+    num_cells: int
+    make: Callable[[], Segment]
+    input: Hashable | None = None
+
+    def __len__(self) -> int:
+        return self.num_cells
+
+
 class SegmentSource(abc.ABC):
     """It gives its quote before anything is encoded, so that a refusal costs nothing."""
 
@@ -60,9 +72,9 @@ class SegmentSource(abc.ABC):
 
 
 class Segments(SegmentSource):
-    """A source for segments that are already at hand."""
+    """A source for segments that are at hand, or deferred."""
 
-    def __init__(self, *segments: Segment) -> None:
+    def __init__(self, *segments: Segment | Deferred) -> None:
         self._segments = segments
         self.num_segments, self.num_cells = len(segments), sum(map(len, segments))
         totals = Counter[Hashable]()
@@ -72,4 +84,5 @@ class Segments(SegmentSource):
         self.input_cells = totals
 
     def segment(self, index: int) -> Segment:
-        return self._segments[index]
+        segment = self._segments[index]
+        return segment.make() if isinstance(segment, Deferred) else segment

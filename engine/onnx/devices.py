@@ -11,10 +11,10 @@ import numpy as np
 import onnxruntime as ort
 
 from ...core.errors import PolicyError
-from ...core.machine import has_nvidia_card
+from ...core.machine import has_nvidia_card, usable_cpus
 from ..loading import DeviceChoice
 
-MAX_THREADS = 16
+_MAX_THREADS = 16
 _CUDA = "CUDAExecutionProvider"
 
 
@@ -52,6 +52,11 @@ def choose_device(choice: DeviceChoice) -> Device:
     except Exception as error:
         raise _no_cuda(f"it failed to start: {missing.getvalue()}{error}".strip()) from None
     return CUDA
+
+
+def pass_threads() -> int:
+    """How many threads one forward pass may use."""
+    return min(usable_cpus(), _MAX_THREADS)
 
 
 def _no_cuda(cause: str) -> PolicyError:

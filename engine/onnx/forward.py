@@ -12,7 +12,7 @@ from ...core.rows import concatenate
 from ...core.specs import Array, Tensors
 from ..forward import Forward, Outputs, state_faults
 from ..loading import HEAVY_BYTES, DeviceChoice
-from .devices import CPU, MAX_THREADS, choose_device
+from .devices import CPU, choose_device, pass_threads
 from .graph import Graph
 from .preparation import prepare
 from .state import StatePools
@@ -27,7 +27,7 @@ _Outcome = tuple[Tensors, Array | None]
 class OnnxForward(Forward):
     def __init__(self, graph: Graph, manifest: Manifest, choice: DeviceChoice) -> None:
         device, heavy = choose_device(choice), graph.num_bytes >= HEAVY_BYTES
-        threads = min(usable_cpus(), MAX_THREADS)
+        threads = pass_threads()
         prepared = prepare(graph, manifest, device, threads=threads if heavy else 1)
         self.signature = prepared.signature
         self.batched = prepared.refusal is None

@@ -16,8 +16,11 @@ ROLES = ("system", "user", "assistant")
 
 
 class ChatTemplate:
-    def __init__(self, source: str | None, names: Mapping[str, str], tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, source: str | None, names: Mapping[str, str], tokenizer: Tokenizer, *, images: bool
+    ) -> None:
         """`names` are such as bos_token. With no template, a prompt is one message's bare text."""
+        self._images = images and source is not None
         self._specials = [token.content for token in tokenizer.added.values() if token.special]
         # It came with a checkpoint, so it is no more trusted than the weights.
         environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
@@ -44,7 +47,9 @@ class ChatTemplate:
     def render(self, messages: Sequence[Message]) -> str:
         if not messages:
             raise InvalidInputError("there must be at least one message")
-        for role, content in messages:
+        for role, content, images in messages:
+            if images and not self._images:
+                raise UnsupportedError("this model takes no images")
             if role not in ROLES:
                 raise InvalidInputError(f"a role is one of {listed(ROLES)}, not {role[:40]!r}")
             self.check_text(content)
@@ -54,10 +59,15 @@ class ChatTemplate:
             return messages[0].content
         try:
             return self._template.render(
-                messages=[m._asdict() for m in messages], add_generation_prompt=True
+                messages=[*map(self._for_template, messages)], add_generation_prompt=True
             )
         except jinja2.TemplateError as error:
             raise InvalidInputError(f"the chat template refuses these messages: {error}") from None
+
+    def _for_template(self, message: Message) -> dict[str, Any]:
+        parts = [{"type": "image"}] * len(message.images)
+        parts.append({"type": "text", "text": message.content})
+        return {"role": message.role, "content": parts if self._images else message.content}
 
     def check_text(self, text: str) -> None:
         """A user's text must not be able to end its turn, or begin another's."""

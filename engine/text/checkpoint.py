@@ -10,7 +10,9 @@ from ...core.errors import PolicyError
 from ..kv.architecture import Architecture
 from ..kv.weights import Weights
 from .chat import ChatTemplate
+from .pictures import Tiling
 from .tokenizer import Tokenizer
+from .vision import VisionShape
 
 CONFIG = "config.json"
 SMALL_FILES = (
@@ -19,6 +21,9 @@ SMALL_FILES = (
     "tokenizer_config.json",
     "generation_config.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
 )
 WEIGHT_FILES = "model*.safetensors"
 _MAX_BYTES = 2**28
@@ -28,6 +33,9 @@ _MAX_BYTES = 2**28
 class Checkpoint:
     files: list[str]
     architecture: Architecture
+    vision: VisionShape | None
+    tiling: Tiling | None
+    """How a chat's pictures are cut up."""
     weights: Weights
     tokenizer: Tokenizer
     template: ChatTemplate
@@ -42,17 +50,25 @@ class Checkpoint:
         if not (weight_files := sorted(folder.glob(WEIGHT_FILES))):
             raise PolicyError(f"{folder} has no {WEIGHT_FILES}. Pickled weights are never read")
         present = [name for name in SMALL_FILES if (folder / name).exists()]
-        settings, generation = (
-            read_json(folder / name) if name in present else {}
-            for name in ("tokenizer_config.json", "generation_config.json")
-        )
+
+        def optional(name: str) -> dict[str, Any]:
+            return read_json(folder / f"{name}.json") if f"{name}.json" in present else {}
+
+        settings, generation = optional("tokenizer_config"), optional("generation_config")
+        shapes, vision, tiling = architecture.tensor_shapes(), None, None
+        if architecture.has_vision:
+            vision = VisionShape.from_config(config)
+            shapes |= vision.tensor_shapes(architecture.hidden_size)
+            processor = optional("processor_config").get("image_processor")
+            if processor := processor or optional("preprocessor_config"):
+                tiling = Tiling.from_config(processor)
         definition = read_text(folder / "tokenizer.json", max_bytes=_MAX_BYTES)
         try:
             tokenizer = Tokenizer(definition)
         except Exception as error:
             raise PolicyError(f"{folder / 'tokenizer.json'} can't be read: {error}") from None
 
-        source = settings.get("chat_template")
+        source = (settings | optional("chat_template")).get("chat_template")
         if "chat_template.jinja" in present:
             source = read_text(folder / "chat_template.jinja", max_bytes=_MAX_BYTES)
         elif isinstance(source, list):
@@ -70,14 +86,17 @@ class Checkpoint:
         for declared in (generation.get("eos_token_id"), config.get("eos_token_id")):
             listed = declared if isinstance(declared, list) else [declared]
             ends += [end for end in listed if isinstance(end, int)]
-        if not ends or not all(0 <= end < architecture.vocab_size for end in ends):
+        sound = ends and all(0 <= end < architecture.vocab_size for end in ends)
+        if architecture.has_head and not sound:
             raise PolicyError(f"{folder} must declare an eos_token_id within its vocabulary")
         return cls(
             files=[*present, *(path.name for path in weight_files)],
             architecture=architecture,
-            weights=Weights(weight_files, architecture),
+            vision=vision,
+            tiling=tiling,
+            weights=Weights(weight_files, shapes),
             tokenizer=tokenizer,
-            template=ChatTemplate(source, names, tokenizer),
+            template=ChatTemplate(source, names, tokenizer, images=tiling is not None),
             end_tokens=list(dict.fromkeys(ends)),
         )
 

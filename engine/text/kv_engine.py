@@ -11,10 +11,12 @@ from .engine import TokenEngine
 
 
 class KvTokenEngine(TokenEngine):
-    def __init__(self, core: KvCore, eos_token: int, *, decode_cells: int = 0) -> None:
+    def __init__(
+        self, core: KvCore, eos_token: int, *, decode_cells: int = 0, reuse: bool = True
+    ) -> None:
         """Each prefill also reserves `decode_cells`, so that decoding that far can't be refused."""
         self.core, self.eos_token, self._decode_cells = core, eos_token, decode_cells
-        self.sequence = core.sequence()
+        self._reuse, self.sequence = reuse, core.sequence(reuse=reuse)
         self._prompt_cells = 0
         self._prompt_logits: Array | None = None
         self._fed: list[int] = []
@@ -33,7 +35,7 @@ class KvTokenEngine(TokenEngine):
         before = self.sequence
         if not len(before):
             return self.prefill(full_context)
-        self.sequence = self.core.sequence()
+        self.sequence = self.core.sequence(reuse=self._reuse)
         try:
             length = self.prefill(full_context)
         except BaseException as error:

@@ -52,11 +52,12 @@ class Output:
 
 def generate(
     engine: TokenEngine,
-    prompt: Sequence[int],
+    prompt: Sequence[int] | None,
     decoding: Decoding,
     on_tokens: Callable[[Sequence[int]], None] = lambda tokens: None,
 ) -> Output:
     """Continues a prompt. For a follow-up turn, pass the whole conversation to the same engine.
+    With None, it continues what the engine has prefilled, and a guard sees an empty prompt.
 
     `on_tokens` gets the output piece by piece. With a guard it gets only what has been checked, and
     a failure of the engine or the guard ends the output there; without one, a failure is raised.
@@ -76,7 +77,7 @@ class _Run:
     def __init__(
         self,
         engine: TokenEngine,
-        prompt: Sequence[int],
+        prompt: Sequence[int] | None,
         decoding: Decoding,
         on_tokens: Callable[[Sequence[int]], None],
     ) -> None:
@@ -97,7 +98,8 @@ class _Run:
         guard = self._decoding.guard
         if guard is not None and self._breaches(guard):
             return "unsafe_prompt"
-        self._engine.prefill_reuse(self._prompt)
+        if self._prompt is not None:
+            self._engine.prefill_reuse(self._prompt)
         while True:
             finish = self._extend()
             unchecked = len(self.tokens) - self.safe
@@ -134,7 +136,10 @@ class _Run:
         return "stop" if decoding.stop is not None and decoding.stop(tokens) else None
 
     def _breaches(self, guard: Guard) -> bool:
-        return not guard.score(self._prompt, tuple(self.tokens)) <= guard.limit
+        return (
+            not guard.score(() if self._prompt is None else self._prompt, tuple(self.tokens))
+            <= guard.limit
+        )
 
     def _roll_back(self) -> None:
         self._banned.append(self.tokens[self.safe])

@@ -2,35 +2,46 @@
 
 import asyncio
 import contextlib
+import itertools
 import secrets
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from ...adapters.bundle import Bundle, Profile
 from ...core.errors import InvalidInputError, OverloadedError, PolicyError, TooLargeError
-from ...core.machine import usable_cpus
 from ...core.rows import Usage
 from ...core.specs import Array, ModelSpec
-from ...core.text import Message, OptionScores, Piece, Sampling, TextModel, check_options
-from ..kv import KvCore, KvSequence
+from ...core.text import (
+    MAX_IMAGES,
+    Message,
+    OptionScores,
+    Piece,
+    Sampling,
+    TextModel,
+    check_options,
+)
+from ..kv import Deferred, KvCore, KvSequence, Segment, Segments, Text
 from ..kv.decoder import Decoder, cell_bytes
 from ..loading import DeviceChoice
-from ..onnx.devices import CPU, MAX_THREADS, choose_device
+from ..onnx.devices import CPU, choose_device, pass_threads
+from . import pictures
 from .chat import TextStream
 from .checkpoint import Checkpoint
 from .kv_engine import KvTokenEngine
 from .loop import Decoding, generate
 from .prefix_cache import PrefixCache
 from .sampling import Sampler
+from .vision import VisionTower
 
 MAX_REQUESTS = 256
 DEFAULT_POOL_BYTES = 2**30
 _MAX_CHARS_A_TOKEN = 64
 
 _T = TypeVar("_T")
+_Made = TypeVar("_Made", bound=Segment | Deferred)
 
 
 class LanguageModel(TextModel):
@@ -47,7 +58,7 @@ class LanguageModel(TextModel):
             raise PolicyError("int8 is for the CPU: pass --device cpu, or import without --int8")
         precision = "int8" if declared.int8 else "float32" if device is CPU else "float16"
         cells = declared.num_cells or min(DEFAULT_POOL_BYTES // cell_bytes(shape, precision), 2**20)
-        threads = min(usable_cpus(), MAX_THREADS)
+        threads = pass_threads()
         self.core = KvCore(
             Decoder(
                 shape,
@@ -58,6 +69,10 @@ class LanguageModel(TextModel):
                 threads=threads,
             )
         )
+        self.vision = checkpoint.vision and VisionTower(
+            checkpoint.vision, checkpoint.weights, self.core, device, threads
+        )
+        self.device, self.reuse, self._tiling = device, declared.reuse, checkpoint.tiling
         self.tokenizer, self.template = checkpoint.tokenizer, checkpoint.template
         self.cache = PrefixCache(self.tokenizer)
         self._end_tokens, self._temperature = checkpoint.end_tokens, profile.temperature
@@ -73,7 +88,8 @@ class LanguageModel(TextModel):
             "context": self.core.max_length,
             "cells": cells,
             "chat_template": self.template.present,
-            "reuses_decoded_cells": self.core.decoding_is_exact,
+            "images": checkpoint.tiling is not None,
+            "reuses_decoded_cells": self.reuse and self.core.decoding_is_exact,
         }
         self.spec = ModelSpec(
             stateful=False, seeded=False, version=profile.version, findings=findings
@@ -81,13 +97,39 @@ class LanguageModel(TextModel):
 
     def engine(self, *, decode_cells: int = 0) -> KvTokenEngine:
         """A new conversation on this model's weights and pool."""
-        return KvTokenEngine(self.core, self._end_tokens[0], decode_cells=decode_cells)
+        return KvTokenEngine(
+            self.core, self._end_tokens[0], decode_cells=decode_cells, reuse=self.reuse
+        )
 
     def prompt(self, messages: Sequence[Message]) -> Array:
         """The tokens of a conversation, up to where the assistant's next turn begins."""
-        self._check_size([content for _, content in messages])
+        self.check_size([message.content for message in messages])
         # A template writes its own BOS.
         return self.cache.encode(self.template.render(messages), wrap=not self.template.present)
+
+    def segments(self, messages: Sequence[Message]) -> Segments:
+        """As `prompt`, for a conversation that may have images."""
+        files = [file for message in messages for file in message.images]
+        if not files or self._tiling is None or self.vision is None:
+            return Segments(Text(self.prompt(messages)))
+        if len(files) > MAX_IMAGES:
+            raise TooLargeError(f"a conversation may have {MAX_IMAGES} images, not {len(files)}")
+        self.check_size([message.content for message in messages])
+        first, *following = self.template.render(messages).split(pictures.MARK)
+        if len(following) != len(files):
+            raise InvalidInputError("the chat template doesn't show each of the images once")
+        pieces: list[str | Deferred] = [first]
+        for file, text in zip(files, following, strict=True):
+            pieces += [*self._tiling.pieces(file, self.vision), text]
+        return Segments(*self.tokenized(pieces))
+
+    def tokenized(self, pieces: Iterable[str | _Made]) -> Iterator[Text | _Made]:
+        """Texts that follow one another are tokenized as one, as they were in training."""
+        for is_text, run in itertools.groupby(pieces, lambda piece: isinstance(piece, str)):
+            if not is_text:
+                yield from cast("Iterable[_Made]", run)
+            elif len(tokens := self.cache.encode("".join(map(str, run)))):
+                yield Text(tokens)
 
     def observe_tokenizer(self, on_hit: Callable[[], None], on_miss: Callable[[], None]) -> None:
         self.cache.on_hit.append(on_hit)
@@ -151,7 +193,7 @@ class LanguageModel(TextModel):
         sampling: Sampling,
         emit: Callable[[str], None],
     ) -> Piece:
-        prompt, stream = self.prompt(messages), TextStream(self.tokenizer, sampling.stop)
+        prompt, stream = self.segments(messages), TextStream(self.tokenizer, sampling.stop)
         sampler = Sampler(
             milli_temperature=round(sampling.temperature * 1000),
             top_k=sampling.top_k,
@@ -169,9 +211,10 @@ class LanguageModel(TextModel):
             end_tokens=self._end_tokens,
             stop=stopped,
         )
-        output = generate(engine, prompt.tolist(), decoding)
+        engine.prefill_segments(prompt)
+        output = generate(engine, None, decoding)
         usage = Usage(
-            input_tokens=len(prompt),
+            input_tokens=prompt.num_cells,
             output_tokens=len(output.tokens),
             cached_tokens=engine.sequence.cached_cells,
         )
@@ -185,8 +228,8 @@ class LanguageModel(TextModel):
         options: Sequence[str],
         conditional: bool,
     ) -> OptionScores:
-        prompt = self.prompt(messages)
-        self._check_size(options)
+        prompt = self.segments(messages)
+        self.check_size(options)
         for option in options:
             self.template.check_text(option)
         # With the end of the turn, so that "open" and "open the door" are different answers.
@@ -195,13 +238,13 @@ class LanguageModel(TextModel):
         ]
         if len({tuple(answer) for answer in answers}) < len(answers):
             raise InvalidInputError("two of the options have the same tokens")
-        engine.prefill(prompt.tolist())
+        engine.prefill_segments(prompt)
         with contextlib.ExitStack() as stack:
             forks = [stack.enter_context(engine.sequence.fork()) for _ in answers]
             logs = self._log_probabilities(forks, answers)
         chances = np.exp(logs - np.logaddexp.reduce(logs) * conditional)
         usage = Usage(
-            input_tokens=len(prompt) + sum(len(answer) - 1 for answer in answers),
+            input_tokens=prompt.num_cells + sum(len(answer) - 1 for answer in answers),
             cached_tokens=engine.sequence.cached_cells,
         )
         rest = 0.0 if conditional else max(0.0, 1 - float(chances.sum()))
@@ -219,7 +262,7 @@ class LanguageModel(TextModel):
             self.core.decode([forks[i] for i in longer], [answers[i][place] for i in longer])
         return logs
 
-    def _check_size(self, texts: Sequence[str]) -> None:
+    def check_size(self, texts: Sequence[str | bytes]) -> None:
         limit = self.core.max_length
         if len(texts) > limit or sum(map(len, texts)) > limit * _MAX_CHARS_A_TOKEN:
             raise TooLargeError(

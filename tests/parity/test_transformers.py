@@ -31,7 +31,11 @@ def test_smollm2():
     folder = peers.smollm2()
     model = load_language_model(folder, device="cpu")
     prompt = model.prompt(CHAT).tolist()
-    assert prompt == peers.call("chat_prompt", folder=folder, messages=[m._asdict() for m in CHAT])
+    assert prompt == peers.call(
+        "chat_prompt",
+        folder=folder,
+        messages=[{"role": m.role, "content": m.content} for m in CHAT],
+    )
     assert_same(model.core, folder, prompt, 32)
 
 

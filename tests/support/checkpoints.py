@@ -10,6 +10,7 @@ from motorpool.engine.kv.architecture import Architecture
 from motorpool.engine.kv.decoder import Decoder
 from motorpool.engine.onnx.devices import CPU
 from motorpool.engine.text.checkpoint import Checkpoint
+from motorpool.engine.text.vision import VisionShape
 
 from . import vocabularies
 
@@ -33,6 +34,24 @@ CONFIG = {
     "tie_word_embeddings": False,
     "eos_token_id": 1,
 }
+VISION = {
+    "architectures": ["Idefics3ForConditionalGeneration"],
+    "scale_factor": 2,
+    "vision_config": {
+        "hidden_size": 16,
+        "intermediate_size": 24,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "image_size": 32,
+        "patch_size": 8,
+    },
+}
+TILING = {"size": {"longest_edge": 64}}
+SPECIALS = {name: {} for name in ("<s>", "</s>", "<image>", "<fake_token_around_image>")}
+VISION_TEMPLATE = TEMPLATE.replace(
+    "{{ m.content }}",
+    "{% for p in m.content %}{{ p.text if 'text' in p else '<image>' }}{% endfor %}",
+)
 VARIANTS = {
     "llama": {},
     "qwen": {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2"},
@@ -51,18 +70,26 @@ VARIANTS = {
 }
 
 
-def write(folder, *, seed=0, dtype=np.float32, **settings):
+def write(folder, *, seed=0, dtype=np.float32, vision=False, arm=False, **settings):
     folder.mkdir(parents=True, exist_ok=True)
     config, rng = CONFIG | settings, np.random.default_rng(seed)
+    shapes = Architecture.from_config(config).tensor_shapes()
+    shapes |= (
+        {"projections.arm.weight": (HIDDEN, 3), "projections.arm.bias": (HIDDEN,)} if arm else {}
+    )
+    if vision:
+        config = VISION | {"text_config": config, "eos_token_id": 1}
+        shapes = {name.replace("model.", "model.text_model."): s for name, s in shapes.items()}
+        shapes |= VisionShape.from_config(config).tensor_shapes(HIDDEN)
+        (folder / "preprocessor_config.json").write_text(json.dumps(TILING))
     tensors = {
-        name: rng.normal("norm" in name, 0.2, shape).astype(dtype)
-        for name, shape in Architecture.from_config(config).tensor_shapes().items()
+        name: rng.normal("norm" in name, 0.2, shape).astype(dtype) for name, shape in shapes.items()
     }
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config))
-    (folder / "tokenizer.json").write_text(vocabularies.byte_level())
+    (folder / "tokenizer.json").write_text(vocabularies.byte_level(SPECIALS if vision else None))
     (folder / "tokenizer_config.json").write_text(
-        json.dumps({"chat_template": TEMPLATE, "eos_token": "</s>"})
+        json.dumps({"chat_template": VISION_TEMPLATE if vision else TEMPLATE, "eos_token": "</s>"})
     )
     return folder
 

@@ -3,7 +3,7 @@
 import json
 import subprocess
 
-from motorpool.engine.text.importer import import_checkpoint
+from motorpool.engine.importing import import_checkpoint
 
 from .processes import ROOT
 

@@ -1,0 +1,42 @@
+"""Where a checkpoint comes from."""
+
+from pathlib import Path
+
+from ...core.errors import PolicyError
+
+_TRAINED = "pretrained_model"
+"""In each step's folder that LeRobot's training writes, the one with the policy."""
+
+
+class Source:
+    def __init__(self, name: str) -> None:
+        self._name, self._folder = name, Path(name)
+        self._local = self._folder.is_dir()
+        if (self._folder / _TRAINED).is_dir():
+            self._folder /= _TRAINED
+        if not self._local and (
+            self._folder.exists() or self._folder.is_absolute() or name.startswith(".")
+        ):
+            raise PolicyError(f"{name} isn't a folder")
+
+    @property
+    def origin(self) -> str:
+        """For the profile, once it has been fetched."""
+        if self._local:
+            return Path(self._name).resolve().name
+        return f"https://huggingface.co/{self._name}/tree/{self._folder.name}"
+
+    def fetch(self, *patterns: str) -> Path:
+        """A folder that has those of its files."""
+        if not self._local:
+            import huggingface_hub
+
+            try:
+                found = huggingface_hub.snapshot_download(self._name, allow_patterns=[*patterns])
+            except Exception as error:
+                why = str(error).strip().partition("\n")[0]
+                raise PolicyError(
+                    f"{self._name!r} is no folder, and can't be fetched from the hub: {why}"
+                ) from None
+            self._folder = Path(found)
+        return self._folder

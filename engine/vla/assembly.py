@@ -1,0 +1,46 @@
+"""Puts a policy on the KV core together from its bundle."""
+
+import math
+from collections.abc import Callable
+
+from ...adapters.bundle import Bundle, Profile
+from ...adapters.plan import Plan
+from ...core.errors import PolicyError
+from ...core.specs import UNNAMED, ModelSpec
+from ..denoiser import Denoiser, DenoiserGraphs
+from ..loading import DeviceChoice
+from ..text.checkpoint import Checkpoint
+from ..text.model import LanguageModel
+from .expert import ExpertHead
+from .forward import KvForward
+from .policy import KvPolicy, TokenPolicy
+from .prompt import Prompt
+from .tokens import TokenHead
+
+
+def assemble(
+    bundle: Bundle,
+    checkpoint: Checkpoint,
+    graphs: DenoiserGraphs | None,
+    profile: Profile,
+    choice: DeviceChoice,
+    describe: Callable[[KvForward, Plan], ModelSpec],
+) -> KvPolicy:
+    manifest = bundle.manifest
+    model = LanguageModel(bundle, checkpoint, profile, choice)
+    prompt = Prompt(manifest, model, checkpoint.weights)
+    if graphs is not None:
+        head, kind = ExpertHead(Denoiser(graphs, model.device), model.core), KvPolicy
+    else:
+        assert manifest.tokens is not None
+        head, kind = TokenHead(manifest.tokens, model), TokenPolicy
+    forward = KvForward(model, prompt, head)
+    plan = Plan(prompt.manifest, forward.signature, bundle.statistics())
+    if manifest.guard is not None and isinstance(head, TokenHead):
+        if stray := manifest.action.given("rotation", "choose"):
+            raise PolicyError(f"guard: it can't judge an action that has a {stray[0]} to come")
+        assert plan.spec.actions is not None
+        head.guard(
+            manifest.guard, math.prod(size or 1 for size in plan.spec.actions[UNNAMED].shape)
+        )
+    return kind(forward, plan, describe(forward, plan), model)
