@@ -1,0 +1,44 @@
+# pyright: basic, reportMissingImports=false
+"""Writes a torch module as an ONNX file that takes any batch size."""
+
+import logging
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+
+BATCH = 2
+"""Of example inputs. The exporter would take a batch of 1 as fixed."""
+
+
+def write_graph(
+    module: torch.nn.Module,
+    inputs: Mapping[str, torch.Tensor],
+    outputs: Sequence[str],
+    path: Path,
+    *,
+    varying: Mapping[str, int] | None = None,
+) -> None:
+    """`module.forward(*inputs)` takes them in order. `varying` has any other open axis."""
+    axes = [
+        {0: torch.export.Dim.DYNAMIC} if len(example) == BATCH else {}
+        for example in inputs.values()
+    ]
+    for name, axis in (varying or {}).items():
+        axes[[*inputs].index(name)][axis] = torch.export.Dim.DYNAMIC
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):
+        program = torch.onnx.export(
+            module.eval(),
+            tuple(inputs.values()),
+            input_names=[*inputs],
+            output_names=outputs,
+            dynamic_shapes=(tuple(axes),),
+            opset_version=23,
+            dynamo=True,
+            verbose=False,
+        )
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # They hold stack traces, with this machine's paths.
+    program.save(path, external_data=True)

@@ -1,0 +1,155 @@
+"""Imported policies, through a real server, against LeRobot's own pipeline."""
+
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from lerobot.configs import NormalizationMode
+
+from motorpool.adapters.noise import draw
+from motorpool.driver import connect
+
+from ..support.processes import ROOT, Server, motorpool
+from . import checkpoints
+from .checkpoints import ENV, STATE, TASKS, TOP, WRIST, InProcess
+
+pytestmark = pytest.mark.timeout(900)
+
+STEPS, EPISODES = 8, 3
+CAMERAS = {STATE: (5,), TOP: (3, 96, 128), WRIST: (3, 96, 128)}
+SIDE = "observation.images.side"
+ACT = {"dim_model": 64, "dim_feedforward": 96, "n_encoder_layers": 2, "chunk_size": 6}
+DIFFUSION = {"down_dims": (32, 64), "horizon": 8, "n_action_steps": 3}
+SMOLVLA = {"chunk_size": 6, "n_action_steps": 3, "resize_imgs_with_padding": (128, 128)}
+
+
+def normalised_by(mode):
+    modes = {"VISUAL": "MEAN_STD", "STATE": mode, "ENV": mode, "ACTION": mode}
+    return {"normalization_mapping": {k: NormalizationMode(v) for k, v in modes.items()}}
+
+
+CASES = {
+    "act": ("act", CAMERAS, ACT | {"n_action_steps": 3}),
+    "act, ensembled, with no camera": (
+        "act",
+        {STATE: (5,), ENV: (7,)},
+        ACT
+        | {"n_action_steps": 1, "temporal_ensemble_coeff": 0.01, "pre_norm": True}
+        | normalised_by("QUANTILE10"),
+    ),
+    "diffusion": ("diffusion", CAMERAS, DIFFUSION),
+    "diffusion by DDIM, resized and cropped": (
+        "diffusion",
+        CAMERAS | {ENV: (7,)},
+        DIFFUSION
+        | {"noise_scheduler_type": "DDIM", "num_inference_steps": 10, "prediction_type": "sample"}
+        | {"n_obs_steps": 3, "resize_shape": (72, 80), "crop_ratio": 0.9, "use_group_norm": True}
+        | {"use_separate_rgb_encoder_per_camera": False, "use_film_scale_modulation": False}
+        | normalised_by("QUANTILES"),
+    ),
+    "smolvla": ("smolvla", CAMERAS, SMOLVLA | {"num_vlm_layers": 4}),
+    "smolvla, fine-tuned on fewer cameras": (
+        "smolvla",
+        {STATE: (5,), TOP: (3, 200, 150), WRIST: (3, 96, 128)},
+        SMOLVLA
+        | {"renamed": {SIDE: TOP}, "empty_cameras": 1, "pad_language_to": "max_length"}
+        | {"num_vlm_layers": 6, "num_expert_layers": 2, "num_steps": 4},
+    ),
+    "smolvla, with self-attention and marked images": (
+        "smolvla",
+        CAMERAS,
+        SMOLVLA
+        | {"num_vlm_layers": 2, "attention_mode": "self_attn", "add_image_special_tokens": True},
+    ),
+}
+
+
+def saved(folder, name):
+    kind, shapes, settings = CASES[name]
+    if kind == "smolvla":
+        settings = settings | {"vlm_model_name": checkpoints.small_vlm(folder / "vlm")}
+    return checkpoints.write(folder / "checkpoint", kind, shapes, **settings)
+
+
+def lerobot_actions(folder, episodes):
+    """Each episode alone, given the noise that its seed and step make."""
+    reference, actions = InProcess(folder), []
+    config = reference.config
+    for seed, episode in enumerate(episodes):
+        reference.policy.reset()
+        for step, observation in enumerate(episode):
+            if config.type == "act":
+                actions.append(reference.act(observation))
+                continue
+            shape = (
+                (1, 1, config.chunk_size, config.max_action_dim)
+                if config.type == "smolvla"
+                else (1 + 100 * (config.noise_scheduler_type == "DDPM"), 1, config.horizon, 6)
+            )
+            keys = np.array([seed], np.uint64), np.array([step])
+            noise = draw("normal", "inputs.noise.parts[0]", *keys, int(np.prod(shape)))
+            first, *later = torch.tensor(noise).view(shape)
+            with mock.patch("diffusers.schedulers.scheduling_ddpm.randn_tensor", side_effect=later):
+                actions.append(reference.act(observation, noise=first))
+    return np.reshape(actions, (len(episodes), len(episodes[0]), -1))
+
+
+def served_differences(folder, bundle, episodes):
+    """From LeRobot's actions: alone, as lanes that start at different times, and as clients."""
+    expected = lerobot_actions(folder, episodes)
+    # The server is of the project's own environment, which has no torch.
+    program = [ROOT / ".venv/bin/motorpool"]
+    with (
+        Server(bundle, program=program) as server,
+        connect(server.address, timeout_s=600) as policy,
+    ):
+
+        def alone(seed):
+            with policy.episode(seed=seed) as episode:
+                return [episode.act(observation) for observation in episodes[seed]]
+
+        got = {"alone": [alone(seed) for seed in range(len(episodes))]}
+        with ThreadPoolExecutor(len(episodes)) as pool:
+            got["clients"] = list(pool.map(alone, range(len(episodes))))
+
+        horizon, seeds = policy.spec.horizon, list(range(len(episodes)))
+        got["lanes"] = [[] for _ in episodes]
+        with policy.lanes(len(episodes), seeds=seeds) as lanes:
+            for tick in range(len(episodes[0]) + horizon):
+                if tick == horizon:  # From here, each batch has rows at different steps.
+                    lanes.restart(np.arange(len(episodes)) == 0, seeds=[0])
+                    got["lanes"][0].clear()
+                now = [
+                    e[min(len(g), len(e) - 1)] for e, g in zip(episodes, got["lanes"], strict=True)
+                ]
+                actions = lanes.act({key: np.array([o[key] for o in now]) for key in now[0]})
+                for lane, action in zip(got["lanes"], actions, strict=True):
+                    lane.append(action)
+        got["lanes"] = [lane[: len(episodes[0])] for lane in got["lanes"]]
+    assert expected.std(axis=0).mean() > 0.01, "the episodes' actions must differ to show a mix-up"
+    return {way: np.abs(np.array(actions) - expected).max() for way, actions in got.items()}
+
+
+def random_episodes(kind, shapes, count, steps):
+    rng, tasks = np.random.default_rng(1), itertools.cycle(TASKS if kind == "smolvla" else [None])
+    return [
+        [checkpoints.observation(shapes, rng, task) for _ in range(steps)]
+        for task in itertools.islice(tasks, count)
+    ]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_served_actions_are_lerobots(tmp_path, name):
+    kind, shapes, settings = CASES[name]
+    folder = saved(tmp_path, name)
+    assert motorpool("import", folder, "--out", tmp_path / "bundle").startswith("wrote")
+    if "renamed" in settings:
+        shapes = {STATE: shapes[STATE], SIDE: shapes[TOP]}
+    differences = served_differences(
+        folder, tmp_path / "bundle", random_episodes(kind, shapes, EPISODES, STEPS)
+    )
+    print(name, {way: f"{difference:.1e}" for way, difference in differences.items()})
+    assert max(differences.values()) < 1e-4
