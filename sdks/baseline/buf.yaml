@@ -1,0 +1,2 @@
+# The protocol as last released, written by `make proto-baseline`. `make check` compares with it.
+version: v2
