@@ -8,11 +8,12 @@ BIN := .venv/bin
 PROTOC := $(UV) tool run --quiet --python '>=3.11,<3.13' --from grpcio-tools==1.65.5 \
 	python -m grpc_tools.protoc -Imotorpool/protos=protos
 PEERS := build/peers/installed
+EXPORT := build/export
 GENERATED := build/generated/motorpool/protos
 
 PYTEST := UV=$(abspath $(UV)) $(BIN)/pytest
 
-.PHONY: setup demo test test-slow parity soak check bench protos generated
+.PHONY: setup demo test test-slow test-export export-environment parity soak check bench protos generated
 
 setup: $(UV)
 	$(UV) sync --quiet --locked --compile-bytecode --extra $(RUNTIME) --extra sim --extra ray
@@ -29,6 +30,14 @@ test: setup
 
 test-slow: setup
 	$(PYTEST) tests/slow $(ARGS)
+
+test-export: export-environment
+	$(EXPORT)/bin/pytest tests/export $(ARGS)
+
+# LeRobot needs Python 3.12. Under pyenv, uv sees only the versions that are switched on.
+export-environment: setup
+	PYENV_VERSION=$$(pyenv latest 3.12 2>/dev/null) UV_PROJECT_ENVIRONMENT=$(EXPORT) \
+		$(UV) sync --quiet --locked --compile-bytecode --python 3.12 --extra cpu --extra export
 
 parity: setup $(PEERS)
 	$(PYTEST) tests/parity --capture=no $(ARGS)
@@ -50,7 +59,7 @@ check: setup generated
 		cmp -s $$file protos/$${file##*/} || { echo "protos/$${file##*/} is stale: run make protos"; exit 1; }; \
 	done
 
-bench: setup $(PEERS)
+bench: export-environment $(PEERS)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 protos: generated

@@ -5,7 +5,16 @@ import sys
 
 from tests.support import released
 
-NAMES = ("rollouts", "lanes", "robots", "adapters", "prefetch", "results", "language")
+NAMES = (
+    "rollouts",
+    "lanes",
+    "robots",
+    "adapters",
+    "prefetch",
+    "results",
+    "language",
+    "manipulation",
+)
 
 
 def main(names: list[str]) -> None:

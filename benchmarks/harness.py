@@ -53,10 +53,17 @@ def share(
 ) -> Figure:
     """The median of each turn's ratio, with both sides' medians and ranges."""
     ratio = statistics.median(a / b for a, b in zip(ours, reference, strict=True))
-    a, b = (
-        f"{statistics.median(v):,.0f} ({min(v):,.0f} to {max(v):,.0f})" for v in (ours, reference)
+    return Figure(
+        name, ratio, "{:.0%}", f"{spread(ours)} against {spread(reference)} {unit}", at_least
     )
-    return Figure(name, ratio, "{:.0%}", f"{a} against {b} {unit}", at_least)
+
+
+def spread(values: list[float]) -> str:
+    """The median, and the range."""
+    shown = "{:,.0f}" if max(values) >= 100 else "{:.3g}"
+    return f"{shown} ({shown} to {shown})".format(
+        statistics.median(values), min(values), max(values)
+    )
 
 
 @contextlib.contextmanager

@@ -13,6 +13,15 @@ VLM = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
 STATE, ENV = "observation.state", "observation.environment_state"
 TOP, WRIST = "observation.images.top", "observation.images.wrist"
 TASKS = ["Pick up the café's mug.", "stack\n", "Put the red block on the blue one, and then " * 7]
+FULL_SIZE = {
+    "act": ({STATE: (14,), TOP: (3, 480, 640)}, {"action_size": 14}),
+    "diffusion": ({STATE: (2,), "observation.image": (3, 96, 96)}, {"action_size": 2}),
+    "smolvla": (
+        {STATE: (6,), TOP: (3, 480, 640), WRIST: (3, 480, 640)},
+        {"load_vlm_weights": True},
+    ),
+}
+"""LeRobot's default networks, for the observations of ALOHA, PushT and SO-101."""
 
 
 def write(folder, kind, shapes, *, action_size=6, renamed=None, **settings):

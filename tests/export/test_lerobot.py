@@ -1,6 +1,8 @@
 """Imported policies, through a real server, against LeRobot's own pipeline."""
 
 import itertools
+import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -10,7 +12,10 @@ import torch
 from lerobot.configs import NormalizationMode
 
 from motorpool.adapters.noise import draw
+from motorpool.core.errors import PolicyError
 from motorpool.driver import connect
+from motorpool.engine import load_policy
+from motorpool.engine.importing import import_checkpoint
 
 from ..support.processes import ROOT, Server, motorpool
 from . import checkpoints
@@ -33,6 +38,13 @@ def normalised_by(mode):
 
 CASES = {
     "act": ("act", CAMERAS, ACT | {"n_action_steps": 3}),
+    "act on a dilated ResNet-50, with odd sizes": (
+        "act",
+        {STATE: (5,), TOP: (3, 75, 101), WRIST: (3, 64, 50)},
+        ACT
+        | {"n_action_steps": 2, "vision_backbone": "resnet50"}
+        | {"replace_final_stride_with_dilation": True},
+    ),
     "act, ensembled, with no camera": (
         "act",
         {STATE: (5,), ENV: (7,)},
@@ -56,7 +68,8 @@ CASES = {
         {STATE: (5,), TOP: (3, 200, 150), WRIST: (3, 96, 128)},
         SMOLVLA
         | {"renamed": {SIDE: TOP}, "empty_cameras": 1, "pad_language_to": "max_length"}
-        | {"num_vlm_layers": 6, "num_expert_layers": 2, "num_steps": 4},
+        | {"num_vlm_layers": 6, "num_expert_layers": 2, "self_attn_every_n_layers": -1}
+        | {"num_steps": 4},
     ),
     "smolvla, with self-attention and marked images": (
         "smolvla",
@@ -153,3 +166,55 @@ def test_served_actions_are_lerobots(tmp_path, name):
     )
     print(name, {way: f"{difference:.1e}" for way, difference in differences.items()})
     assert max(differences.values()) < 1e-4
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    return saved(tmp_path_factory.mktemp("small"), "act, ensembled, with no camera")
+
+
+def changed(checkpoint, folder, name, change):
+    path = shutil.copytree(checkpoint, folder / "changed") / name
+    document = json.loads(path.read_text())
+    change(document)
+    path.write_text(json.dumps(document))
+    return path.parent
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("config.json", lambda c: c.update(n_encoder_layers=3), "Missing key"),
+        ("config.json", lambda c: c.update(use_peft=True), "PEFT adapter"),
+        (
+            "policy_preprocessor.json",
+            lambda c: c["steps"].append({"class": "mine.Step", "config": {}}),
+            "'mine.Step' isn't implemented",
+        ),
+    ],
+)
+def test_what_would_differ_from_lerobot_is_refused(tmp_path, small, name, change, message):
+    with pytest.raises(PolicyError, match=message):
+        import_checkpoint(str(changed(small, tmp_path, name, change)), tmp_path / "bundle")
+    assert [path.name for path in tmp_path.iterdir()] == ["changed"]
+
+
+def test_each_load_proves_the_bundle_against_lerobots_pairs(tmp_path, small):
+    import_checkpoint(str(small), bundle := tmp_path / "bundle")
+    assert load_policy(bundle).spec.findings["pairs"]["difference"] < 1e-4
+    assert not any(str(ROOT).encode() in file.read_bytes() for file in bundle.iterdir())
+    text = (bundle / "policy.toml").read_text()
+    (bundle / "policy.toml").write_text(text.replace("epsilon = 0", "epsilon = 0.01"))
+    assert "doesn't reproduce recorded pair" in motorpool("record", bundle, "--replace", code=1)
+
+
+def test_the_example_serves_a_checkpoint_as_it_is(tmp_path):
+    folder, episodes = saved(tmp_path, "act"), random_episodes("act", CAMERAS, 1, STEPS)
+    options = {"cwd": ROOT / "examples" / "lerobot", "env": {"CHECKPOINT": str(folder)}}
+    with (
+        Server("any_policy:make", **options) as server,
+        connect(server.address, horizon=3) as policy,
+        policy.episode() as episode,
+    ):
+        actions = [episode.act(observation) for observation in episodes[0]]
+    np.testing.assert_allclose(actions, lerobot_actions(folder, episodes)[0], atol=1e-5)

@@ -8,12 +8,31 @@ from motorpool.engine.importing import import_checkpoint
 from .processes import ROOT
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PYTHON = ROOT / "build" / "peers" / "bin" / "python"
+EXPORT_PYTHON = ROOT / "build" / "export" / "bin" / "python"
 
 
 def smollm2():
-    if not (folder := ROOT / "build" / "smollm2").exists():
-        import_checkpoint(MODEL, folder)
+    return _imported(MODEL, "smollm2")
+
+
+def smolvlm():
+    return _imported(SMOLVLM, "smolvlm")
+
+
+def _imported(model, name):
+    if not (folder := ROOT / "build" / name).exists():
+        import_checkpoint(model, folder)
+    return folder
+
+
+def as_policy(model, folder, declarations):
+    """A bundle that makes a policy of an imported model, whose files it links to."""
+    for file in model.iterdir():
+        if file.name not in ("policy.toml", "profile.json"):
+            (folder / file.name).symlink_to(file)
+    (folder / "policy.toml").write_text((model / "policy.toml").read_text() + declarations)
     return folder
 
 

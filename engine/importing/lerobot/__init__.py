@@ -45,9 +45,9 @@ def write_bundle(
     with contextlib.redirect_stdout(sys.stderr):  # LeRobot and the exporter both print.
         try:
             trained = Trained(folder, cameras)
-            manifest = exporter.export(trained, out)
+            manifest = exporter.export(trained, out) | {"profile": {"source": source.origin}}
+            seal(trained, manifest, out)
         except (MotorpoolError, OSError):
             raise
         except Exception as error:
             raise PolicyError(f"{folder} can't be exported: {error!r:.1000}") from error
-        seal(trained, manifest | {"profile": {"source": source.origin}}, out)

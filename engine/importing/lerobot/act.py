@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn import functional
 
 from ...forward import CHUNK_OUTPUT
 from .graphs import BATCH, write_graph
+from .resnet import TiledResNet
 from .trained import STATE, Trained, input_name
 
 
@@ -37,6 +39,9 @@ class _Act(torch.nn.Module):
             else model.encoder_env_state_input_proj
             for key in trained.vectors
         )
+        sizes = [trained.shape(key)[1:] for key in trained.cameras]
+        by_size = {size: TiledResNet(model.backbone, *size) for size in set(sizes)}
+        self.backbones = torch.nn.ModuleList(by_size[size] for size in sizes)
 
     def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
         model, rows = self.model, inputs[0].shape[0]
@@ -46,11 +51,12 @@ class _Act(torch.nn.Module):
             layer(vector)[None] for layer, vector in zip(self.projections, inputs, strict=False)
         ]
         places = [model.encoder_1d_feature_pos_embed.weight[:, None]]
-        for image in inputs[len(self.projections) :]:
-            features = model.backbone(image)["feature_map"]
-            tokens.append(_as_tokens(model.encoder_img_feat_input_proj(features)))
-            grid = torch.zeros(1, 1, *features.shape[2:])
-            places.append(_as_tokens(model.encoder_cam_feat_pos_embed(grid)))
+        for backbone, image in zip(self.backbones, inputs[len(self.projections) :], strict=True):
+            project = model.encoder_img_feat_input_proj
+            cells = functional.linear(backbone(image), project.weight.flatten(1), project.bias)
+            tokens.append(cells.transpose(0, 1))
+            grid = model.encoder_cam_feat_pos_embed(torch.zeros(1, 1, *backbone.size))
+            places.append(grid.flatten(2).permute(2, 0, 1))
         place, queries = torch.cat(places), model.decoder_pos_embed.weight[:, None]
         decoded = model.decoder(
             torch.zeros(len(queries), rows, queries.shape[-1]),
@@ -59,8 +65,3 @@ class _Act(torch.nn.Module):
             encoder_pos_embed=place,
         )
         return model.action_head(decoded.transpose(0, 1))
-
-
-def _as_tokens(features: torch.Tensor) -> torch.Tensor:
-    """[cells, rows, channels], from [rows, channels, height, width]."""
-    return features.flatten(2).permute(2, 0, 1)
