@@ -7,13 +7,13 @@ BIN := .venv/bin
 # Generated code runs on its generator's protobuf or later, so this pin is the client's floor.
 PROTOC := $(UV) tool run --quiet --python '>=3.11,<3.13' --from grpcio-tools==1.65.5 \
 	python -m grpc_tools.protoc -Imotorpool/protos=protos
-PEERS := build/peers/installed
+PEERS := $(patsubst benchmarks/requirements/%.txt,build/peers/%/installed,$(wildcard benchmarks/requirements/*.txt))
 EXPORT := build/export
 GENERATED := build/generated/motorpool/protos
 
 PYTEST := UV=$(abspath $(UV)) $(BIN)/pytest
 
-.PHONY: setup demo test test-slow test-export export-environment parity soak check bench protos generated
+.PHONY: setup demo test test-slow test-wires test-export export-environment parity soak check bench protos generated
 
 setup: $(UV)
 	$(UV) sync --quiet --locked --compile-bytecode --extra $(RUNTIME) --extra sim --extra ray
@@ -39,10 +39,14 @@ export-environment: setup
 	PYENV_VERSION=$$(pyenv latest 3.12 2>/dev/null) UV_PROJECT_ENVIRONMENT=$(EXPORT) \
 		$(UV) sync --quiet --locked --compile-bytecode --python 3.12 --extra cpu --extra export
 
-parity: setup $(PEERS)
+test-wires: setup build/peers/openpi/installed build/peers/vla-eval/installed
+	$(PYTEST) tests/wires $(ARGS)
+
+parity: setup build/peers/language/installed
 	$(PYTEST) tests/parity --capture=no $(ARGS)
 
-$(PEERS): benchmarks/peers.txt | setup
+# Each peer gets an environment of its own.
+build/peers/%/installed: benchmarks/requirements/%.txt | setup
 	$(BIN)/python -m venv $(@D)
 	$(@D)/bin/pip install --quiet --requirement $<
 	touch $@

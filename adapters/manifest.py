@@ -1,5 +1,6 @@
 """The schema of policy.toml. docs/bundles.md says what each key does."""
 
+import json
 import tomllib
 from math import inf
 from pathlib import Path
@@ -12,6 +13,7 @@ from msgspec import Meta, field
 from ..core.errors import PolicyError, listed, nearest
 
 MAX_MANIFEST_BYTES = 2**20
+_MAX_JSON_BYTES = 2**28
 
 Numbers: TypeAlias = float | list[float]
 Count: TypeAlias = Annotated[int, Meta(ge=1, le=2**24)]
@@ -28,6 +30,11 @@ class Table(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
             for info in msgspec.structs.fields(self)
             if (info.name in names or not names) and getattr(self, info.name) != info.default
         ]
+
+    def describe(self) -> str:
+        """The keys that are given, with their values."""
+        values = msgspec.to_builtins(self)
+        return ", ".join(f"{key} {values[key]!r}" for key in self.given())
 
 
 class Normalize(Table, frozen=True, kw_only=True):
@@ -223,6 +230,16 @@ def read_text(path: Path, *, max_bytes: int) -> str:
         raise PolicyError(f"{path} can't be read: {error.strerror}") from None
     except UnicodeDecodeError as error:
         raise PolicyError(f"{path} isn't UTF-8 ({error}); save it as UTF-8") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(read_text(path, max_bytes=_MAX_JSON_BYTES))
+    except (ValueError, RecursionError) as error:
+        raise PolicyError(f"{path} isn't JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise PolicyError(f"{path} must hold a JSON object")
+    return value
 
 
 def read_manifest(path: Path) -> Manifest:

@@ -40,6 +40,7 @@ class Sources:
         """For each optional key, its value; None stands for the step."""
         self.seeded = False
         self.reads_previous_action = False
+        self.reads_step = False
 
     def feature(self, part: Part, where: str, target: TensorSpec, *, remembered: bool) -> Feature:
         """`target` has the shape of the model's input, and the type to read observations in."""
@@ -78,7 +79,7 @@ class Sources:
         self._reads(key, TensorSpec(shape, dtype, optional=optional, history=remembered), where)
         text = f"observation {key!r}"
         if part.default == "step":
-            self.defaults[key] = None
+            self.defaults[key], self.reads_step = None, True
             text += " (by default the step)"
         elif part.default is not None:
             default = Chain(size, where, self.statistics).vector("default", part.default)
@@ -92,6 +93,7 @@ class Sources:
     def _computed(self, part: Part, where: str) -> Feature:
         if part.step:
             _check_size(part, 1, where)
+            self.reads_step = True
             return Feature(1, lambda frames: frames.steps[:, None], "the step")
         if part.previous_action:
             if self._action_size is None:

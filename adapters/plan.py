@@ -85,6 +85,7 @@ class Plan:
             state_bytes=state_bytes,
             recurrent=signature.state_bytes > 0,
             reads_previous_action=sources.reads_previous_action,
+            reads_step=sources.reads_step,
             continuous=all(spec.dtype.kind == "f" for spec in actions.values())
             and (self._action is None or self._action.continuous),
             seeded=sources.seeded,

@@ -77,6 +77,7 @@ def _describe(model: Mapping[str, Any]) -> list[str]:
             *language,
             ("observations", _tensors(model["observations"])),
             *((f"input {name}", parts) for name, parts in plan.get("inputs", {}).items()),
+            *model.get("declared", {}).items(),
             ("state", [f"{name} from {output}" for name, output in model.get("state", {}).items()]),
             (
                 "noise",

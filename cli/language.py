@@ -9,9 +9,9 @@ from cyclopts import Parameter
 
 from ..core import loops
 from ..core.errors import InvalidInputError
+from ..core.scheduling import OnLoop
 from ..core.text import Message, Piece, Sampling
 from ..driver.endpoint import is_url
-from ..driver.scheduling import OnLoop
 from ..driver.text import AsyncTextClient
 from ..engine import DeviceChoice, load_language_model
 from ..engine.loading import needing_extra

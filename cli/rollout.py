@@ -10,17 +10,19 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from ..core.errors import InvalidInputError, TooLargeError
+from ..core.tokens import read_tokens
 from ..driver.endpoint import is_url
 from ..driver.rollout import Settings, evaluate
 from ..driver.rollout.launchers import Launcher
 from ..driver.rollout.policies import Local, PolicySource, Served
 from ..engine import DeviceChoice, load_policy
 from ..engine.loading import is_light
-from .options import EnvOptions, PredictOptions
+from .options import EnvOptions, OpenpiOptions, PredictOptions, renames
 from .progress import Display
 
 _Cluster = Parameter(group="On a cluster")
 _SETTINGS, _ENVS, _SERVER = Settings(), EnvOptions(), PredictOptions()
+_OPENPI, _OPENPI_SCHEMES = OpenpiOptions(), ("ws://", "wss://")
 
 
 def rollout(
@@ -30,6 +32,7 @@ def rollout(
     device: DeviceChoice = "auto",
     env_options: EnvOptions = _ENVS,
     server: PredictOptions = _SERVER,
+    openpi: OpenpiOptions = _OPENPI,
     ray: Annotated[str | None, _Cluster] = None,
     replicas: Annotated[int | None, _Cluster] = None,
 ) -> None:
@@ -40,7 +43,8 @@ def rollout(
     envs
         A Gymnasium id or module:factory. Several are several tasks.
     policy
-        An .onnx file, a bundle's folder, module:factory, mock, or grpc://HOST:PORT[/ALIAS].
+        An .onnx file, a bundle's folder, module:factory, mock, grpc://HOST:PORT[/ALIAS], or an
+        openpi server's ws://HOST:PORT.
     device
         Where to run a local policy.
     ray
@@ -54,10 +58,14 @@ def rollout(
         raise InvalidInputError(
             "--replicas is 1 or more, with --ray and a policy that isn't served yet"
         )
+    if openpi != _OPENPI and not policy.startswith(_OPENPI_SCHEMES):
+        raise InvalidInputError("--rename, --prompt and --nested are for a ws:// policy")
     tasks, launcher = env_options.tasks(envs), None if ray is None else _cluster(ray)
     with contextlib.ExitStack() as stack:
         source: PolicySource
-        if is_url(policy):
+        if policy.startswith(_OPENPI_SCHEMES):
+            source = _hosted(policy, server, openpi)
+        elif is_url(policy):
             source = Served(policy, server.endpoint(policy))
         elif replicas is not None:
             from .replicas import serving
@@ -75,6 +83,30 @@ def rollout(
             raise TooLargeError(f"{error}. Fewer --lanes may fit") from None
     if not summary["complete"]:
         sys.exit(1)
+
+
+def _hosted(url: str, server: PredictOptions, options: OpenpiOptions) -> PolicySource:
+    try:
+        from ..driver.openpi import Hosted, OpenpiEndpoint
+    except ModuleNotFoundError:
+        raise InvalidInputError("ws:// needs motorpool's `openpi` extra") from None
+    if "@" in url or server.compress or (server.tls_ca and url.startswith("ws:")):
+        raise InvalidInputError(
+            "for an openpi server, the key goes in --token-file or OPENPI_API_KEY, "
+            "--tls-ca needs wss://, and there is no --compress"
+        )
+    endpoint = OpenpiEndpoint(
+        url=url,
+        # Never MOTORPOOL_TOKEN, which is no other server's to see.
+        api_key=next(iter(read_tokens(server.token_file, "OPENPI_API_KEY")), None),
+        tls_ca=server.tls_ca,
+        timeout_s=server.timeout_s,
+        reconnect_s=server.reconnect_s,
+        renames=renames(options.rename),
+        prompt=options.prompt,
+        nested=options.nested,
+    )
+    return Hosted(url, endpoint)
 
 
 def _portable(policy: str) -> str:

@@ -6,15 +6,16 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 from ..core import loops
-from ..core.errors import InvalidInputError
+from ..core.errors import InvalidInputError, nearest
 from ..core.tokens import ADMIN_TOKEN_VARIABLE, TOKEN_VARIABLE, read_tokens
 from ..engine import DeviceChoice, load_policy
 from ..engine.loading import needing_extra
 from ..service.limits import Limits
 from ..service.security import Address, Security, Tls
-from .options import default_alias
+from .options import default_alias, renames
 
 _Secure = Parameter(group="Security")
+_Wires = Parameter(group="Other clients")
 _DEFAULT_LIMITS = Limits()
 
 
@@ -23,6 +24,11 @@ def serve(
     listen: str = "127.0.0.1:7733",
     device: DeviceChoice = "auto",
     http: str | None = None,
+    openpi: Annotated[str | None, _Wires] = None,
+    openpi_episodes: Annotated[str | None, _Wires] = None,
+    openpi_metadata: Annotated[Path | None, _Wires] = None,
+    vla_eval: Annotated[str | None, _Wires] = None,
+    rename: Annotated[tuple[str, ...], _Wires] = (),
     models_dir: Path | None = None,
     log_format: Literal["console", "json"] = "console",
     drain_s: float = 10.0,
@@ -45,6 +51,16 @@ def serve(
         auto takes CUDA where there are an NVIDIA card and the GPU build of ONNX Runtime.
     http
         HOST:PORT for health, readiness, metrics, the listing and a JSON predict.
+    openpi
+        HOST:PORT, or ALIAS=HOST:PORT, for openpi's clients.
+    openpi_episodes
+        They ask at every step, and mark episodes by: connection, roboarena, behavior or key:NAME.
+    openpi_metadata
+        A JSON file, to greet them with.
+    vla_eval
+        HOST:PORT, or ALIAS=HOST:PORT, for the vla-eval harness.
+    rename
+        THEIRS=OURS: the policy's name for one of those clients' observation keys.
     models_dir
         The folder that `motorpool load` picks models from.
     log_format
@@ -63,6 +79,7 @@ def serve(
         Listen beyond loopback even with no token.
     """
     with needing_extra():
+        from ..adapters.manifest import read_json
         from ..service import server
         from ..service.logs import configure_logging
         from ..service.registry import check_alias
@@ -72,6 +89,11 @@ def serve(
     settings = server.Settings(
         listen=Address.parse(listen),
         http=None if http is None else Address.parse(http),
+        openpi=None if openpi is None else server.Port.parse(openpi),
+        vla_eval=None if vla_eval is None else server.Port.parse(vla_eval),
+        openpi_episodes=openpi_episodes,
+        openpi_metadata=openpi_metadata and read_json(openpi_metadata),
+        renames=renames(rename),
         limits=limits,
         security=Security(
             tokens=frozenset(read_tokens(token_file, TOKEN_VARIABLE)),
@@ -93,6 +115,11 @@ def serve(
                 f"two policies would be called {alias!r}; name them as ALIAS=POLICY"
             )
         sources[alias] = source
+    for port in filter(None, (settings.openpi, settings.vla_eval)):
+        if port.alias is not None and port.alias not in sources and models_dir is None:
+            raise InvalidInputError(
+                f"no policy is called {port.alias!r}: {nearest(port.alias, sources)}"
+            )
 
     configure_logging(log_format)
     models = {alias: load_policy(source, device=device) for alias, source in sources.items()}

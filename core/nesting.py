@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .errors import InvalidInputError
+from .errors import InvalidInputError, listed
 from .specs import BYTES, UNNAMED, Array, ModelSpec, Tensors
 
 _UNREAD = np.empty(0)
@@ -42,6 +42,13 @@ def nest(leaves: Mapping[str, Any]) -> Any:
             branch = branch.setdefault(parent, {})
         branch[name] = leaf
     return root
+
+
+def renamed(leaves: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
+    result = {names.get(key, key): value for key, value in leaves.items()}
+    if len(result) < len(leaves):
+        raise InvalidInputError(f"once renamed, two of the keys {listed(leaves)} are the same")
+    return result
 
 
 def to_tensors(observation: Any, spec: ModelSpec, *, add_row_axis: bool) -> Tensors:

@@ -78,6 +78,7 @@ class ModelSpec:
     recurrent: bool = False
     """The state of the model itself advances once a predict."""
     reads_previous_action: bool = False
+    reads_step: bool = False
     continuous: bool = True
     """The mean of several actions is an action, so that chunks may be ensembled."""
     seeded: bool = True

@@ -10,17 +10,17 @@ from typing import Any, Literal, Self, TypedDict, Unpack
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..adapters.stepper import Stepper
 from ..core.errors import InvalidInputError, MotorpoolError
 from ..core.model import RuntimeModel
 from ..core.nesting import nest, to_tensors
 from ..core.rows import Prediction, RowFault, marked
+from ..core.scheduling import OnLoop, Scheduler
 from ..core.specs import Array, ModelSpec, Playback, Spaces, Tensors, describe
 from .endpoint import Endpoint
 from .remote import Terms
 from .replicas import open_remote
-from .scheduling import OnLoop, Scheduler
 from .spaces import to_specs
-from .stepper import Stepper
 
 RELEASE_TIMEOUT_S = 2.0
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from google.protobuf.message import Message
 
 from ..core import codec
+from ..core.scheduling import OnThreads, finish
 from ..core.specs import ModelSpec
 from ..protos import policy_pb2 as pb
 from .endpoint import Endpoint
 from .link import open_link
-from .scheduling import OnThreads, finish
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from typing import Any, Generic, Self, TypeVar, Unpack
 from numpy.typing import ArrayLike
 
 from ..core.rows import Prediction
+from ..core.scheduling import OnThreads, finish
 from ..core.specs import ModelSpec
 from .aio import AsyncConnection, AsyncEpisode, AsyncLanes, Options
-from .scheduling import OnThreads, finish
 
 _Twin = TypeVar("_Twin", AsyncConnection, AsyncEpisode, AsyncLanes)
 

@@ -20,10 +20,10 @@ from ..core.errors import (
     UnauthenticatedError,
     UnreachableError,
 )
+from ..core.scheduling import OnLoop, Scheduler
 from ..protos import policy_pb2 as pb
 from . import streams
 from .endpoint import Endpoint
-from .scheduling import OnLoop, Scheduler
 from .streams import Stream
 
 CHANNEL_OPTIONS = (

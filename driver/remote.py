@@ -17,12 +17,12 @@ from ..core.errors import (
 )
 from ..core.model import Result, RuntimeModel, unwrap
 from ..core.rows import Prediction, PredictRequest
+from ..core.scheduling import Scheduler
 from ..core.specs import Array, Playback, Spaces
 from ..protos import policy_pb2 as pb
 from .compression import compressed
 from .endpoint import Endpoint
 from .link import Link, open_link
-from .scheduling import Scheduler
 
 log = logging.getLogger(__name__)
 

@@ -11,10 +11,10 @@ from ..core.checks import check_request
 from ..core.errors import EpisodeLostError, MotorpoolError, UnreachableError, UnsupportedError
 from ..core.model import RuntimeModel
 from ..core.rows import Prediction, PredictRequest, RowFault, marked, stitch
+from ..core.scheduling import Scheduler
 from ..core.specs import Array
 from .endpoint import Endpoint
 from .remote import RemoteModel, Terms
-from .scheduling import Scheduler
 
 _FAILOVER_S = 1.0
 _SHUN_S = 10.0

@@ -12,11 +12,11 @@ from ..core.errors import (
     OverloadedError,
     UnreachableError,
 )
+from ..core.scheduling import OnLoop, OnThreads, Scheduler, finish
 from ..core.text import Message, OptionScores, Piece, Sampling, check_options
 from ..protos import text_pb2 as pb
 from .endpoint import Endpoint
 from .link import open_link
-from .scheduling import OnLoop, OnThreads, Scheduler, finish
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any] | tuple[Any, ...]]
 """One user's turn, or a conversation of {"role": ..., "content": ...}, with any "images"."""

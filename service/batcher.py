@@ -45,7 +45,7 @@ class Batcher(RuntimeModel):
         self._pending_bytes += num_bytes
         try:
             if not self._model.fuses_predicts:
-                return await self._model.predict(request)
+                return await self._passes.run_alone(request)
             if num_rows >= _OWN_BATCH_ROWS:
                 return await self._queue.lead(request)
             return await self._queue.submit(request)
@@ -87,12 +87,21 @@ class _Passes:
         start = time.perf_counter()
         results = await self._model.predict_group(requests)
         num_rows = sum([request.steps.size for request in requests])
+        self._observe(start, num_rows, results[0] if results else None)
+        return results
+
+    async def run_alone(self, request: PredictRequest) -> Prediction:
+        start = time.perf_counter()
+        prediction = await self._model.predict(request)
+        self._observe(start, len(request), prediction)
+        return prediction
+
+    def _observe(self, start: float, num_rows: int, first: Result | None) -> None:
         self.row_s = (time.perf_counter() - start) / (num_rows or 1)
         self._metrics.batch_rows.observe(num_rows)
-        if results and isinstance(first := results[0], Prediction):
+        if isinstance(first, Prediction):
             self._metrics.adapt_seconds.observe(first.timing.adapt_s)
             self._metrics.forward_seconds.observe(first.timing.forward_s)
-        return results
 
 
 def _size_in_bytes(request: PredictRequest) -> int:

@@ -1,7 +1,6 @@
 """The HTTP front: health, the listing, metrics, and a JSON predict for curl."""
 
 import base64
-import ipaddress
 import math
 import uuid
 from collections.abc import Awaitable, Callable
@@ -18,7 +17,6 @@ from ..core.errors import (
     MotorpoolError,
     OverloadedError,
     TooLargeError,
-    UnauthenticatedError,
     kind_of,
 )
 from ..core.ids import EPISODE_ID, new_episode_ids
@@ -128,7 +126,7 @@ class HttpFront:
 
     async def _guard(self, request: web.Request, handler: _Handler) -> web.StreamResponse:
         try:
-            self._refuse_web_pages(request)
+            self._security.refuse_web_pages(request.headers, loopback=self._loopback_only)
             if request.path not in _OPEN_PATHS:
                 self._security.authenticate(request.headers.get("Authorization"))
         except MotorpoolError as error:
@@ -140,14 +138,6 @@ class HttpFront:
             raise
         except Exception as error:
             return _error_response(as_error(error))
-
-    def _refuse_web_pages(self, request: web.Request) -> None:
-        """A page's requests say where they come from, or come under the page's own host name."""
-        headers = request.headers
-        if "Origin" in headers or headers.get("Sec-Fetch-Site", "none") != "none":
-            raise UnauthenticatedError("web pages may not call this server")
-        if self._loopback_only and not self._security.tokens and not _is_local(request.host):
-            raise UnauthenticatedError("with no token, the Host header must be a loopback address")
 
     async def _health(self, request: web.Request) -> web.Response:
         return _json({"status": "ok"})
@@ -243,14 +233,6 @@ def _with_files(value: Any) -> Any:
 
 def _episodes(ids: list[uuid.UUID]) -> Array:
     return np.frombuffer(b"".join(episode.bytes for episode in ids), EPISODE_ID)
-
-
-def _is_local(host: str) -> bool:
-    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
-    try:
-        return name.lower() == "localhost" or ipaddress.ip_address(name).is_loopback
-    except ValueError:
-        return False
 
 
 async def _read(request: web.Request, kind: type[_B]) -> _B:

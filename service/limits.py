@@ -8,7 +8,7 @@ from ..core.errors import InvalidInputError
 @dataclass(frozen=True, kw_only=True)
 class Limits:
     max_message_bytes: int = 2**27
-    """The size of one gRPC message."""
+    """The size of one gRPC or WebSocket message."""
     max_request_rows: int = 65_536
     """Rows in one request."""
     max_batch_rows: int = 4096

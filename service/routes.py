@@ -129,4 +129,5 @@ def _interface(route: Route | ServedRoute) -> object:
 
     history = route.wants_history and (spec.history_rows or -1)
     flags = (spec.seeded, spec.reads_previous_action, spec.ensemble, history)
-    return layout(spec.observations), layout(spec.actions), spec.chunk, spec.horizon, flags
+    memory = (spec.stateful, spec.reads_step)  # An openpi client may not mark its episodes.
+    return layout(spec.observations), layout(spec.actions), spec.chunk, spec.horizon, flags, memory

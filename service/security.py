@@ -4,7 +4,7 @@ import hmac
 import ipaddress
 import socket
 import ssl
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -74,6 +74,13 @@ class Security:
                 "MOTORPOOL_TOKEN, or pass --allow-unauthenticated to let anyone use the server"
             )
 
+    def refuse_web_pages(self, headers: Mapping[str, str], *, loopback: bool) -> None:
+        """A page's requests say where they come from, or come under the page's own host name."""
+        if "Origin" in headers or headers.get("Sec-Fetch-Site", "none") != "none":
+            raise UnauthenticatedError("web pages may not call this server")
+        if loopback and not self.tokens and not _is_local(headers.get("Host", "localhost")):
+            raise UnauthenticatedError("with no token, the Host header must be a loopback address")
+
     def authenticate(self, authorization: str | None, *, admin: bool = False) -> None:
         """Takes the value of the Authorization header. An admin token opens every call."""
         if not admin and not self.tokens:
@@ -84,6 +91,15 @@ class Security:
         valid = self.admin_tokens if admin else self.tokens | self.admin_tokens
         if scheme.lower() != "bearer" or not _among(token.strip(), valid):
             raise UnauthenticatedError(f"this call needs a valid {'admin ' * admin}bearer token")
+
+
+def _is_local(host: str) -> bool:
+    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+    try:
+        # openpi's client dials 0.0.0.0 by default. No page can be served under that name either.
+        return name.lower() in ("localhost", "0.0.0.0") or ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return False
 
 
 def _among(token: str, valid: Iterable[str]) -> bool:

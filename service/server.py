@@ -6,9 +6,10 @@ import gc
 import resource
 import signal
 import sys
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import structlog
 
@@ -25,10 +26,28 @@ from .security import Address, Security
 log = structlog.get_logger()
 
 
+@dataclass(frozen=True)
+class Port:
+    address: Address
+    alias: str | None = None
+    """The model for clients that name none."""
+
+    @classmethod
+    def parse(cls, text: str) -> "Port":
+        alias, _, address = text.rpartition("=")
+        return cls(Address.parse(address), alias or None)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     listen: Address
     http: Address | None = None
+    openpi: Port | None = None
+    vla_eval: Port | None = None
+    openpi_episodes: str | None = None
+    openpi_metadata: Mapping[str, Any] | None = None
+    renames: Mapping[str, str] = field(default_factory=dict[str, str])
+    """The policy's key for each of a WebSocket client's that differs."""
     limits: Limits = field(default_factory=Limits)
     security: Security = field(default_factory=Security)
     models_dir: Path | None = None
@@ -37,8 +56,13 @@ class Settings:
     drain_s: float = 10.0
 
     def __post_init__(self) -> None:
-        for address in filter(None, (self.listen, self.http)):
+        ports = [port.address for port in (self.openpi, self.vla_eval) if port]
+        for address in filter(None, (self.listen, self.http, *ports)):
             self.security.check_listening(address)
+        if self.openpi is None and (self.openpi_episodes or self.openpi_metadata is not None):
+            raise InvalidInputError("--openpi-episodes and --openpi-metadata need --openpi")
+        if self.renames and not ports:
+            raise InvalidInputError("--rename is for the clients of --openpi and --vla-eval")
         if self.models_dir is not None and not self.models_dir.is_dir():
             raise InvalidInputError(f"--models-dir: {self.models_dir} isn't a folder")
         if self.models_dir is not None and not self.security.admin_tokens:
@@ -71,14 +95,31 @@ async def running(models: Mapping[str, RuntimeModel], settings: Settings) -> Asy
         grpc = GrpcFront(dispatch, admin, settings.security, local)
         stack.push_async_callback(grpc.stop)
         addresses = {"grpc": str(await grpc.start(settings.listen))}
-        if settings.http is not None:
-            from .http_front import HttpFront  # aiohttp is slow to import.
-
-            http = HttpFront(dispatch, settings.security)
-            stack.push_async_callback(http.stop)
-            addresses["http"] = str(await http.start(settings.http))
+        for name, front, address in _other_fronts(dispatch, settings):
+            stack.push_async_callback(front.stop)
+            addresses[name] = str(await front.start(address))
         stack.callback(asyncio.create_task(_expire_idle(dispatch)).cancel)
         yield Server(dispatch, grpc, addresses)
+
+
+def _other_fronts(dispatch: Dispatch, settings: Settings) -> Iterator[tuple[str, Any, Address]]:
+    """Each is imported only if it is wanted, to keep the start quick."""
+    security, renames = settings.security, settings.renames
+    if settings.http is not None:
+        from .http_front import HttpFront
+
+        yield "http", HttpFront(dispatch, security), settings.http
+    if (port := settings.openpi) is not None:
+        from .openpi_front import OpenpiFront, OpenpiSettings
+
+        dialect = OpenpiSettings(
+            episodes=settings.openpi_episodes, metadata=settings.openpi_metadata
+        )
+        yield "openpi", OpenpiFront(dispatch, security, port.alias, renames, dialect), port.address
+    if (port := settings.vla_eval) is not None:
+        from .vla_eval_front import VlaEvalFront
+
+        yield "vla_eval", VlaEvalFront(dispatch, security, port.alias, renames), port.address
 
 
 async def serve(models: dict[str, RuntimeModel], settings: Settings) -> None:

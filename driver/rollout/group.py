@@ -11,16 +11,16 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
+from ...adapters.stepper import Stepper
 from ...core.errors import BackendFailedError, BrokenReplyError, InvalidInputError
 from ...core.factories import explain
 from ...core.ids import format_episode_id
 from ...core.model import RuntimeModel
 from ...core.rows import RowFault
+from ...core.scheduling import OnLoop
 from ...core.specs import UNNAMED, Array, Tensors
 from ..results.records import EpisodeResult
-from ..scheduling import OnLoop
 from ..spaces import assemble, to_specs
-from ..stepper import Stepper
 from .envs import Envs, Stepped, global_randomness, success_of
 from .hooks import EpisodeInfo, Step
 from .journal import Journal

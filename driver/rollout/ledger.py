@@ -159,6 +159,7 @@ class Ledger:
                 "seeds": [plan["seed"], plan["seed"] + header["episodes"] - 1],
                 **{key: policy[key] for key in ("horizon", "device", "threads")},
                 **{key: plan[key] for key in plan if key not in ("tasks", "seed")},
+                "ensemble": policy.get("ensemble", plan["ensemble"]),
                 **layout,
                 "versions": header["versions"],
             },

@@ -3,17 +3,20 @@
 import abc
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from ...adapters.route import Route
 from ...core.errors import OverloadedError, UnreachableError
 from ...core.model import RuntimeModel
+from ...core.scheduling import OnLoop
 from ...core.specs import Playback, Spaces
 from ..endpoint import Endpoint
 from ..remote import Terms
 from ..replicas import open_remote
-from ..scheduling import OnLoop
+
+_T = TypeVar("_T")
 
 
 class PolicySource(abc.ABC):
@@ -29,9 +32,9 @@ class PolicySource(abc.ABC):
     ) -> RuntimeModel:
         """A route that stays on one version. If `patient`, it waits for a server to come back."""
 
-    @abc.abstractmethod
     async def close(self, route: RuntimeModel, timeout_s: float, *, last: bool) -> None:
         """Ends a route. It is the `last` unless the worker has another task to open one for."""
+        await route.release_adapter(timeout_s)
 
 
 @dataclass
@@ -67,14 +70,18 @@ class Served(PolicySource):
         self, spaces: Spaces, playback: Playback, *, worker: int, patient: bool
     ) -> RuntimeModel:
         terms = Terms(spaces, playback, pin_version=True)
-        deadline = time.monotonic() + self.endpoint.reconnect_s * patient
-        while True:
-            try:
-                return await open_remote(self.endpoint, terms, OnLoop(), first=worker)
-            except (UnreachableError, OverloadedError):
-                if time.monotonic() > deadline:
-                    raise
-            await asyncio.sleep(0.1)
+        return await patiently(
+            lambda: open_remote(self.endpoint, terms, OnLoop(), first=worker),
+            self.endpoint.reconnect_s * patient,
+        )
 
-    async def close(self, route: RuntimeModel, timeout_s: float, *, last: bool) -> None:
-        await route.release_adapter(timeout_s)
+
+async def patiently(connect: Callable[[], Awaitable[_T]], timeout_s: float) -> _T:
+    deadline = time.monotonic() + timeout_s
+    while True:
+        try:
+            return await connect()
+        except (UnreachableError, OverloadedError):
+            if time.monotonic() > deadline:
+                raise
+        await asyncio.sleep(0.1)

@@ -97,6 +97,7 @@ class Worker(Handle):
             policy={
                 "version": spec.version,
                 "horizon": spec.horizon,
+                "ensemble": spec.ensemble,
                 **{key: spec.findings.get(key) for key in ("source", "device", "threads")},
                 "notes": spec.findings.get("notes", []),
             },

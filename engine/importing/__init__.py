@@ -4,8 +4,9 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from ...adapters.manifest import read_json
 from ...core.errors import InvalidInputError
-from ..text.checkpoint import CONFIG, read_json
+from ..text.checkpoint import CONFIG
 from . import language, lerobot
 from .source import Source
 

@@ -1,11 +1,10 @@
 """A Hugging Face checkpoint's files: in a folder to import, or as a bundle holds them."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...adapters.manifest import read_text
+from ...adapters.manifest import read_json, read_text
 from ...core.errors import PolicyError
 from ..kv.architecture import Architecture
 from ..kv.weights import Weights
@@ -99,13 +98,3 @@ class Checkpoint:
             template=ChatTemplate(source, names, tokenizer, images=tiling is not None),
             end_tokens=list(dict.fromkeys(ends)),
         )
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(read_text(path, max_bytes=_MAX_BYTES))
-    except (ValueError, RecursionError) as error:
-        raise PolicyError(f"{path} isn't JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise PolicyError(f"{path} must hold a JSON object")
-    return value

@@ -60,8 +60,21 @@ class KvForward(Forward):
             {UNNAMED: TensorSpec((size,), np.dtype(np.float32))},
             frames,
         )
-        self.findings = {**model.spec.findings, "batched": True, "batching": "by the KV core"}
-        self._holds = prompt.manifest.context is not None and model.reuse
+        declared = prompt.manifest
+        sections = {
+            name: getattr(declared, name) for name in ("context", "tokens", "guard", "denoiser")
+        }
+        described = {name: table.describe() for name, table in sections.items() if table}
+        self.findings = {
+            **model.spec.findings,
+            "batched": True,
+            "batching": "by the KV core",
+            "declared": {
+                "prompt": [segment.describe() for segment in declared.prompt],
+                **described,
+            },
+        }
+        self._holds = declared.context is not None and model.reuse
         self._held: dict[int, KvSequence] = {}  # By slot.
         self._lock = threading.Lock()
         self._threads = ThreadPoolExecutor(MAX_ROWS, thread_name_prefix="row")

@@ -4,8 +4,8 @@ import asyncio
 
 from motorpool.adapters.route import Route
 from motorpool.core import Playback, Spaces
+from motorpool.core.scheduling import OnLoop
 from motorpool.driver import AsyncConnection
-from motorpool.driver.scheduling import OnLoop
 from motorpool.driver.spaces import to_specs
 from motorpool.engine import load_policy
 

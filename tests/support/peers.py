@@ -1,4 +1,4 @@
-"""The real language model, and the environment that `make peers` builds to judge it by."""
+"""The real language models, and the environments of the packages that motorpool is judged by."""
 
 import json
 import subprocess
@@ -9,8 +9,12 @@ from .processes import ROOT
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-PYTHON = ROOT / "build" / "peers" / "bin" / "python"
 EXPORT_PYTHON = ROOT / "build" / "export" / "bin" / "python"
+
+
+def interpreter(peer):
+    """Of the environment that make builds from benchmarks/requirements/PEER.txt."""
+    return ROOT / "build" / "peers" / peer / "bin" / "python"
 
 
 def smollm2():
@@ -37,7 +41,9 @@ def as_policy(model, folder, declarations):
 
 
 def python(*arguments, **options):
-    done = subprocess.run([PYTHON, *arguments], capture_output=True, text=True, **options)
+    done = subprocess.run(
+        [interpreter("language"), *arguments], capture_output=True, text=True, **options
+    )
     assert done.returncode == 0, done.stderr[-4000:]
     return done.stdout
 

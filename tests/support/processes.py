@@ -54,6 +54,7 @@ class Server:
         ready = self._ready.get()
         assert ready, "the server didn't start:\n" + "".join(self.log)
         self.address, self.http = ready["grpc"], ready["http"]
+        self.openpi, self.vla_eval = (f"ws://{ready.get(key)}" for key in ("openpi", "vla_eval"))
         self.url = f"grpc://{self.address}"
 
     def _read_log(self):

@@ -153,3 +153,17 @@ def accumulator():
         "action": inputs["obs"] + inputs["total"],
         "sum": inputs["obs"] + inputs["total"],
     }
+
+
+def gated():
+    """It waits for the file $GATE, and gives each row its x and the sum over its forward pass."""
+    gate = Path(os.environ["GATE"])
+
+    def model(observations):
+        gate.with_suffix(".waiting").touch()
+        while not gate.exists():
+            time.sleep(0.005)
+        x = observations["x"]
+        return np.hstack([x, np.full_like(x, x.sum())])
+
+    return model

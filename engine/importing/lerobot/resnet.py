@@ -93,7 +93,9 @@ class _Block(torch.nn.Module):
     def __init__(self, block: Any, grid: _Grid) -> None:
         super().__init__()
         self.skip = (
-            _Convolution(*block.downsample, grid) if block.downsample else torch.nn.Identity()
+            _Convolution(block.downsample[0], block.downsample[1], grid)
+            if block.downsample
+            else torch.nn.Identity()
         )
         self.layers = torch.nn.ModuleList()
         for number in filter(lambda n: hasattr(block, f"conv{n}"), (1, 2, 3)):

@@ -9,8 +9,8 @@ from typing import Any
 from lerobot.configs import FeatureType, PreTrainedConfig
 from lerobot.policies.factory import get_policy_class, make_pre_post_processors
 
+from ....adapters.manifest import read_json
 from ....core.errors import InvalidInputError, PolicyError, nearest
-from ...text.checkpoint import read_json
 
 ACTION, STATE = "action", "observation.state"
 STATISTICS = "statistics.json"

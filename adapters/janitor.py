@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..core.model import RuntimeModel
+from ..core.scheduling import Job, Scheduler
 from ..core.specs import Array
-from .scheduling import Job, Scheduler
 
 log = logging.getLogger(__name__)
 

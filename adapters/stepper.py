@@ -1,18 +1,18 @@
-"""Steps a set of lanes on a RuntimeModel. `connect` and the rollout driver are both built on it."""
+"""Steps a set of lanes on a RuntimeModel. `connect`, rollouts and WebSocket fronts all use it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from ..adapters.replay import HistoryBuffer, Replay
 from ..core.checks import check_observations
 from ..core.ids import EPISODE_ID, new_episode_ids, seeds_from_ids
 from ..core.model import Result, RuntimeModel, as_error, unwrap
 from ..core.rows import Prediction, PredictRequest, RowFault, marked, stitch, take
+from ..core.scheduling import Job, Scheduler
 from ..core.specs import Array, Playback, Tensors
 from .janitor import Janitor
-from .scheduling import Job, Scheduler
+from .replay import HistoryBuffer, Replay
 
 
 @dataclass(eq=False)
