@@ -1,22 +1,6 @@
 #!/usr/bin/env bash
-# Serves the pick-and-place policy, and rolls it out from an environment of the simulator's own.
-# Meta-World pins an old MuJoCo, so that environment gets only motorpool's base install.
+# Serves the pick-and-place policy, and rolls it out from 100 starts.
 # Run `make setup` first. Arguments go to `motorpool rollout`, such as --prefetch 2.
 set -euo pipefail
 cd "$(dirname "$0")"
-root=$(cd ../.. && pwd)
-uv=${UV:-$(command -v uv || echo "$root/.tools/bin/uv")}
-address=127.0.0.1:${PORT:-7733}
-
-"$uv" venv --quiet --allow-existing --python "$root/.venv/bin/python" .venv
-"$uv" pip install --quiet --python .venv metaworld==3.1.2 --editable "$root"
-
-"$root/.venv/bin/motorpool" serve . --listen "$address" &
-server=$!
-trap 'kill $server' EXIT
-until .venv/bin/motorpool inspect "grpc://$address" 2>/dev/null; do
-    kill -0 $server
-    sleep 0.2
-done
-
-.venv/bin/motorpool rollout arm:make --policy "grpc://$address" --episodes 100 --lanes 8 "$@"
+exec ./served.sh . arm:make --episodes 100 --lanes 8 "$@"

@@ -14,10 +14,9 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-import arm
-import mujoco
 import numpy as np
 import onnx
+from arm import FIRST_TRAINING_SEED, FRAME, Arm, make
 from metaworld.policies import SawyerPickPlaceV3Policy
 from onnx import TensorProto, helper, numpy_helper
 from sklearn.neural_network import MLPRegressor
@@ -25,12 +24,10 @@ from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from threadpoolctl import threadpool_limits
 
-FRAME = [0, 1, 2, 3, 4, 5, 6, 36, 37, 38]  # hand position, gripper, puck position, goal
 LAGS = (4, 2, 0)
 CHUNK_SHAPE = (12, 4)
 HORIZON = 8
 
-FIRST_SEED = 100_000  # Lower seeds are left for evaluation.
 NUM_ROUNDS = 5
 EPISODES_PER_ROUND = 40
 MAX_STEPS = 100  # The expert needs about 55. A stuck learner would only repeat itself.
@@ -38,24 +35,10 @@ LABEL_STRIDE = 3
 ACTION_NOISE = 0.2
 
 EXPERT = SawyerPickPlaceV3Policy()
-PHYSICS = mujoco.mjtState.mjSTATE_INTEGRATION
-
-
-def rehearse(env: arm.PickPlace, observation: np.ndarray) -> np.ndarray:
-    """Return the chunk that the expert would play from here, and rewind the physics."""
-    physics = np.empty(mujoco.mj_stateSize(env.model, PHYSICS))
-    mujoco.mj_getState(env.model, env.data, physics, PHYSICS)
-    chunk = np.empty(CHUNK_SHAPE, np.float32)
-    for action in chunk:
-        action[:] = EXPERT.get_action(observation).clip(-1, 1)
-        observation, *_ = env.step(action)
-    mujoco.mj_setState(env.model, env.data, physics, PHYSICS)
-    env.curr_path_length -= len(chunk)
-    return chunk
 
 
 def explore(
-    env: arm.PickPlace, learner: Pipeline | None, *, seed: int
+    env: Arm, learner: Pipeline | None, *, seed: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Let the learner (or else the expert) drive, with noise. Yield flat (history, label) pairs."""
     observation, _ = env.reset(seed=seed)
@@ -66,7 +49,10 @@ def explore(
         frames.append(observation[FRAME])
         histories.append(np.concatenate([frames[max(0, step - lag)] for lag in LAGS]))
         if step == 0 or step % LABEL_STRIDE == seed % LABEL_STRIDE:
-            yield histories[step], rehearse(env, observation).ravel()
+            yield (
+                histories[step],
+                env.rehearse(EXPERT.get_action, observation, CHUNK_SHAPE[0]).ravel(),
+            )
         if learner is None:
             action = EXPERT.get_action(observation)
         else:
@@ -127,8 +113,8 @@ def export(learner: Pipeline, *, mean: np.ndarray, std: np.ndarray) -> onnx.Mode
 def main() -> None:
     warnings.filterwarnings("ignore", "Constant.s. may be too high")  # The expert is clipped.
     warnings.filterwarnings("ignore", "Stochastic Optimizer")  # The epochs are a fixed budget.
-    env, learner, examples = arm.make(), None, []
-    seeds = FIRST_SEED + np.arange(NUM_ROUNDS * EPISODES_PER_ROUND).reshape(NUM_ROUNDS, -1)
+    env, learner, examples = make(), None, []
+    seeds = FIRST_TRAINING_SEED + np.arange(NUM_ROUNDS * EPISODES_PER_ROUND).reshape(NUM_ROUNDS, -1)
     for round_seeds in seeds.tolist():
         for seed in round_seeds:
             examples.extend(explore(env, learner, seed=seed))
