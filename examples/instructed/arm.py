@@ -1,0 +1,1 @@
+../metaworld/arm.py
