@@ -11,9 +11,10 @@ PEERS := $(patsubst benchmarks/requirements/%.txt,build/peers/%/installed,$(wild
 EXPORT := build/export
 GENERATED := build/generated/motorpool/protos
 
-PYTEST := UV=$(abspath $(UV)) $(BIN)/pytest
+# These suites compare bit for bit, which only the CPU promises.
+PYTEST := CUDA_VISIBLE_DEVICES= UV=$(abspath $(UV)) $(BIN)/pytest
 
-.PHONY: setup demo test test-slow test-wires test-export export-environment parity soak check bench protos generated
+.PHONY: setup demo test test-slow test-gpu test-wires test-export export-environment parity soak check bench bench-gpu protos generated
 
 setup: $(UV)
 	$(UV) sync --quiet --locked --compile-bytecode --extra $(RUNTIME) --extra sim --extra ray
@@ -38,6 +39,9 @@ test-export: export-environment
 export-environment: setup
 	PYENV_VERSION=$$(pyenv latest 3.12 2>/dev/null) UV_PROJECT_ENVIRONMENT=$(EXPORT) \
 		$(UV) sync --quiet --locked --compile-bytecode --python 3.12 --extra cpu --extra export
+
+test-gpu: setup
+	MOTORPOOL_TEST_DEVICE=cuda $(BIN)/pytest tests/test_device_options.py $(ARGS)
 
 test-wires: setup build/peers/openpi/installed build/peers/vla-eval/installed
 	$(PYTEST) tests/wires $(ARGS)
@@ -65,6 +69,9 @@ check: setup generated
 
 bench: export-environment $(PEERS)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-gpu: setup
+	$(BIN)/python -m benchmarks gpu
 
 protos: generated
 	cp $(GENERATED)/* protos/

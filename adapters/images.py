@@ -3,6 +3,7 @@
 import contextlib
 import io
 from collections.abc import Generator
+from typing import NamedTuple
 
 import numpy as np
 import PIL.Image
@@ -25,6 +26,14 @@ _ORDERS: dict[tuple[str, str], ImageOrder] = {
     ("chw", "rgb"): "chw_rgb",
     ("chw", "bgr"): "chw_bgr",
 }
+
+
+class PixelTable(NamedTuple):
+    """All that is left to do to a camera's 8-bit pixels."""
+
+    levels: Array
+    """float32[3, 256]: each channel's value for each level."""
+    planar: bool
 
 
 class Camera:
@@ -67,21 +76,25 @@ class Camera:
         )
         # Whatever is done to values is done once to each of the 256 levels, and then looked up.
         self._levels = self._convert(np.arange(256.0)[:, None].repeat(3, axis=1)).T.astype("f4")
+        self.table = PixelTable(self._levels, planar) if image.interpolation in _FILTERS else None
+        """None if resizing leaves values between the levels."""
 
     def __call__(self, images: Array) -> Array:
         """float32[n, *shape] from n raw images or files."""
         out = np.empty((len(images), *self.shape), np.float32)
         planes = out if self._image.model_layout == "chw" else out.transpose(0, 3, 1, 2)
         for row, image in enumerate(images):
-            pixels = self._resize(self._frame(self._rgb(image)))
-            if self._image.model_channels == "bgr":
-                pixels = pixels[..., ::-1]
-            if pixels.dtype == np.uint8:
+            if (pixels := self.pixels(image)).dtype == np.uint8:
                 for channel, levels in enumerate(self._levels):
                     planes[row, channel] = levels.take(pixels[..., channel])
             else:
                 planes[row] = self._convert(pixels).transpose(2, 0, 1)
         return out
+
+    def pixels(self, image: bytes | Array) -> Array:
+        """[height, width, 3] from 0 to 255, in the model's size and order of channels."""
+        pixels = self._resize(self._frame(self._rgb(image)))
+        return pixels[..., ::-1] if self._image.model_channels == "bgr" else pixels
 
     def describe(self) -> list[str]:
         image = self._image

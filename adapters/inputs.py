@@ -90,6 +90,8 @@ class InputAdapter:
         self._check_layout(where, parts, declared)
         self.history_bytes = sum(p.window.episode_bytes for p in self._pieces if p.window)
         self.reach = max((p.window.reach for p in self._pieces if p.window), default=0)
+        (first, *others), remembers = features, self.history_bytes > 0
+        self.lone_image = None if others or whole or remembers or not first.table else first
         self.row_bytes = math.prod(self._shape) * self._dtype.itemsize
 
     def __call__(self, batch: Batch) -> Array:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from .chain import Chain
 from .history import Frames
 from .manifest import ARITHMETIC, Part, Stage
 from .statistics import Statistics
+
+if TYPE_CHECKING:
+    from .images import PixelTable
 
 _SOURCES = ("source", "previous_action", "step", "constant", "noise")
 
@@ -26,6 +29,9 @@ class Feature:
     compute: Callable[[Frames], Array]
     """Gives [n, size]."""
     text: str
+    table: "PixelTable | None" = None
+    pixels: Callable[[Frames], Array] | None = None
+    """For an image, uint8[n, height, width, 3], from which the table makes the values."""
 
 
 class Sources:
@@ -141,11 +147,20 @@ class Sources:
         self._reads(key, replace(camera.spec, history=remembered), where)
         size = math.prod(camera.shape)
 
-        def compute(frames: Frames) -> Array:
-            pixels = camera(frames.observations[key]).reshape(-1, size)
-            return pixels if target.dtype.kind == "f" else pixels.round()
+        def pixels(frames: Frames) -> Array:
+            made = [*map(camera.pixels, frames.observations[key])]
+            return made[0][None] if len(made) == 1 else np.stack(made)
 
-        return Feature(size, compute, ", ".join([f"observation {key!r}", *camera.describe()]))
+        def compute(frames: Frames) -> Array:
+            if target.dtype.kind == "f":
+                return camera(frames.observations[key]).reshape(-1, size)
+            if camera.table is None:
+                return camera(frames.observations[key]).reshape(-1, size).round()
+            order = (0, 3, 1, 2) if camera.table.planar else (0, 1, 2, 3)
+            return pixels(frames).transpose(order).reshape(-1, size)
+
+        text = ", ".join([f"observation {key!r}", *camera.describe()])
+        return Feature(size, compute, text, camera.table, pixels)
 
     def _reads(self, key: str, spec: TensorSpec, where: str) -> None:
         known = self.observations.setdefault(key, spec)

@@ -1,9 +1,9 @@
 """All the adapters of one policy, built from its declarations and its model's signature."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,6 +19,9 @@ from .manifest import Input, Manifest
 from .matching import agree_horizon
 from .parts import Sources
 from .statistics import Statistics
+
+if TYPE_CHECKING:
+    from .images import PixelTable
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class Plan:
             name: InputAdapter(name, declared.get(name, Input()), target, sources)
             for name, target in signature.inputs.items()
         }
+        self._fillers: dict[str, Callable[[Batch], Array]] = dict(self._inputs)
         self._action = None
         if adapts(manifest.action, manifest.profile):
             if sole is None:
@@ -129,9 +133,19 @@ class Plan:
         past = self._past(request.history, request.seeds, cells)
         return Batch(now, past, request.history.counts, cells)
 
+    def leave_as_pixels(self, name: str) -> "PixelTable | None":
+        """If this input is one camera's present image, it is from now on given as 8-bit pixels, for
+        the caller to finish with this table.
+        """
+        image = self._inputs[name].lone_image
+        if image is None or (pixels := image.pixels) is None:
+            return None
+        self._fillers[name] = lambda batch: np.ascontiguousarray(pixels(batch.now))
+        return image.table
+
     def inputs(self, batch: Batch) -> Tensors:
         """The model's inputs. Histories advance, in the cells that the batch writes."""
-        return {name: adapter(batch) for name, adapter in self._inputs.items()}
+        return {name: fill(batch) for name, fill in self._fillers.items()}
 
     def actions(self, outputs: Tensors, batch: Batch) -> Tensors:
         """The actions for the model's finite outputs, both [rows, frames, ...]."""

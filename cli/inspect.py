@@ -33,7 +33,7 @@ def inspect(
     json
         Print JSON. For a server with no alias given, it has a list under "models".
     device
-        Where to load a local policy.
+        Where to load a local policy: auto, cpu or cuda.
     """
     if not is_url(policy):
         listing, models = False, [summarize(load_policy(policy, device=device).spec)]
@@ -73,6 +73,7 @@ def _describe(model: Mapping[str, Any]) -> list[str]:
             ("version", model["version"] or "no content hash"),
             ("origin", profile.get("source")),
             ("device", model.get("device") and f"{model['device']}, {model['threads']} threads"),
+            ("options", ", ".join(model.get("options", ())) or None),
             ("batched", f"{batched}: {model['batching']}" if "batching" in model else batched),
             *language,
             ("observations", _tensors(model["observations"])),

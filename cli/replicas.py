@@ -70,7 +70,7 @@ def _places(device: DeviceChoice, count: int) -> list[tuple[str, int]]:
         for node in ray.nodes()
         if node["Alive"]
     ]
-    if device == "cpu" or not (most := max(gpus for _, gpus in nodes)):
+    if device.startswith("cpu") or not (most := max(gpus for _, gpus in nodes)):
         return [(host, 0) for host, _ in itertools.islice(itertools.cycle(nodes), count)]
     places = [(host, 1) for gpu in range(most) for host, gpus in nodes if gpu < gpus]
     if count > len(places):

@@ -46,7 +46,7 @@ def rollout(
         An .onnx file, a bundle's folder, module:factory, mock, grpc://HOST:PORT[/ALIAS], or an
         openpi server's ws://HOST:PORT.
     device
-        Where to run a local policy.
+        Where to run a local policy: auto, cpu or cuda.
     ray
         Run the workers as actors on the Ray cluster at this address.
     replicas

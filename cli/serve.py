@@ -9,7 +9,7 @@ from ..core import loops
 from ..core.errors import InvalidInputError, nearest
 from ..core.tokens import ADMIN_TOKEN_VARIABLE, TOKEN_VARIABLE, read_tokens
 from ..engine import DeviceChoice, load_policy
-from ..engine.loading import needing_extra
+from ..engine.loading import needing_extra, parse_device
 from ..service.limits import Limits
 from ..service.security import Address, Security, Tls
 from .options import default_alias, renames
@@ -49,6 +49,7 @@ def serve(
         HOST:PORT for gRPC. Port 0 takes a free one, which the log gives.
     device
         auto takes CUDA where there are an NVIDIA card and the GPU build of ONNX Runtime.
+        Or cpu, or cuda. Options may follow, as in cuda+graphs+pinned.
     http
         HOST:PORT for health, readiness, metrics, the listing and a JSON predict.
     openpi
@@ -84,6 +85,7 @@ def serve(
         from ..service.logs import configure_logging
         from ..service.registry import check_alias
 
+    parse_device(device)
     if (tls_cert is None) != (tls_key is None):
         raise InvalidInputError("TLS needs both --tls-cert and --tls-key")
     settings = server.Settings(

@@ -26,6 +26,7 @@ from .errors import (
 from .ids import EPISODE_ID
 from .model import Result
 from .rows import History, Prediction, PredictRequest, RowFault, Timing, Usage
+from .shared import SharedMemory
 from .specs import BYTES, Array, ImageOrder, ModelSpec, Specs, Tensors, TensorSpec
 
 ERROR_METADATA_KEY = "motorpool-error-bin"
@@ -52,18 +53,26 @@ def parse(kind: type[_M], data: bytes) -> _M:
         raise InvalidInputError(f"the message isn't a {kind.__name__}") from None
 
 
-def encode_tensors(tensors: Tensors, out: "RepeatedCompositeFieldContainer[pb.Tensor]") -> None:
+def encode_tensors(
+    tensors: Tensors,
+    out: "RepeatedCompositeFieldContainer[pb.Tensor]",
+    memory: SharedMemory | None = None,
+) -> None:
     for name, values in tensors.items():
         code = _DTYPE_CODES.get(values.dtype)
         if code is None:
             raise InvalidInputError(f"tensor {name!r}: the wire has no type for {values.dtype}")
         if code == pb.DATA_TYPE_BYTES:
             out.add(name=name, dtype=code, shape=values.shape, items=values.tolist())
+        elif memory is not None and (offset := memory.write(values)) is not None:
+            out.add(name=name, dtype=code, shape=values.shape, shared_offset=offset)
         else:
             out.add(name=name, dtype=code, shape=values.shape, data=values.tobytes())
 
 
-def decode_tensors(messages: Iterable[pb.Tensor]) -> dict[str, Array]:
+def decode_tensors(
+    messages: Iterable[pb.Tensor], memory: SharedMemory | None = None
+) -> dict[str, Array]:
     """Read-only arrays."""
     tensors: dict[str, Array] = {}
     for message in messages:
@@ -75,6 +84,8 @@ def decode_tensors(messages: Iterable[pb.Tensor]) -> dict[str, Array]:
         try:
             if dtype is BYTES:
                 tensors[name] = np.array(message.items[:], BYTES).reshape(shape)
+            elif memory is not None and message.HasField("shared_offset"):
+                tensors[name] = memory.view(message.shared_offset, dtype, shape[:65])
             else:
                 tensors[name] = np.frombuffer(message.data, dtype).reshape(shape)
         except ValueError:
@@ -93,11 +104,16 @@ def decode_column(name: str, data: bytes, dtype: np.dtype[Any]) -> Array:
     return np.frombuffer(data, dtype)
 
 
-def encode_request(route_id: str, request: PredictRequest, out: pb.PredictRequest) -> None:
+def encode_request(
+    route_id: str,
+    request: PredictRequest,
+    out: pb.PredictRequest,
+    memory: SharedMemory | None = None,
+) -> None:
     out.route_id = route_id
     out.episode_ids = request.episodes.tobytes()
     out.steps = request.steps.tobytes()
-    encode_tensors(request.observations, out.observations)
+    encode_tensors(request.observations, out.observations, memory)
     if request.seeds is not None:
         out.seeds = request.seeds.tobytes()
     if request.played is not None:
@@ -106,28 +122,30 @@ def encode_request(route_id: str, request: PredictRequest, out: pb.PredictReques
         out.history.counts = request.history.counts.tobytes()
         out.history.steps = request.history.steps.tobytes()
         out.history.played = request.history.played.tobytes()
-        encode_tensors(request.history.observations, out.history.observations)
+        encode_tensors(request.history.observations, out.history.observations, memory)
 
 
-def decode_request(message: pb.PredictRequest) -> PredictRequest:
+def decode_request(
+    message: pb.PredictRequest, memory: SharedMemory | None = None
+) -> PredictRequest:
     seeds, played = message.seeds, message.played
     return PredictRequest(
         decode_column("episode_ids", message.episode_ids, EPISODE_ID),
         decode_column("steps", message.steps, _INT64),
-        decode_tensors(message.observations),
+        decode_tensors(message.observations, memory),
         decode_column("seeds", seeds, _UINT64) if seeds else None,
         decode_column("played", played, _INT64) if played else None,
-        _decode_history(message.history) if message.HasField("history") else None,
+        _decode_history(message.history, memory) if message.HasField("history") else None,
     )
 
 
-def _decode_history(message: pb.History) -> History:
+def _decode_history(message: pb.History, memory: SharedMemory | None) -> History:
     steps = decode_column("history.steps", message.steps, _INT64)
     played = decode_column("history.played", message.played, _INT64)
     return History(
         decode_column("history.counts", message.counts, _INT64),
         steps,
-        decode_tensors(message.observations),
+        decode_tensors(message.observations, memory),
         played if len(played) else np.zeros_like(steps),
     )
 

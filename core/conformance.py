@@ -5,7 +5,7 @@
         await check(MyModel())
 
 Each check takes a fresh model, and raises AssertionError if it breaks the contract. They compare
-bit for bit, so run them where the model promises that.
+within the model's `tolerance`, and so by default bit for bit.
 """
 
 import asyncio
@@ -72,7 +72,8 @@ async def _assert_as_alone(
     for row, episode in rows.items():
         got = take(prediction.actions, slice(row, row + 1))
         for key, values in (await _alone(model, episode, step)).items():
-            np.testing.assert_array_equal(got[key], values, f"episode {episode}, step {step}")
+            where, near = f"episode {episode}, step {step}", model.tolerance
+            np.testing.assert_allclose(got[key], values, near, near, err_msg=where)
 
 
 def _all_but(*rows: int) -> dict[int, int]:

@@ -29,6 +29,16 @@ class RuntimeModel(abc.ABC):
     fuses_predicts: bool = False
     """True where `predict_group` is one forward pass, so that grouping requests pays."""
 
+    max_in_flight: int = 1
+    """How many groups it can work on at once, if it fuses."""
+
+    keeps_requests: bool = True
+    """False if it holds none of a request's arrays once it has answered. They may then be memory
+    that the client will write its next request to."""
+
+    tolerance: float = 0.0
+    """How far a row's action may be from the one that it would get alone."""
+
     wants_history: bool = False
     """True where the steps played without a predict must come as history rows on the next."""
 

@@ -1,7 +1,7 @@
 """Requests and replies. A row is one episode at one step; rows are stored by column."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -62,6 +62,13 @@ class PredictRequest:
         )
         renamed.checked_for = self.checked_for
         return renamed
+
+    def owning(self) -> "PredictRequest":
+        """The same, with its own copy of any observation that is a view of other memory."""
+        history = self.history and replace(
+            self.history, observations=_owning(self.history.observations)
+        )
+        return replace(self, observations=_owning(self.observations), history=history)
 
     def take(self, rows: Array) -> "PredictRequest":
         """The rows that a boolean mask marks. Without history, indices will do too."""
@@ -124,10 +131,24 @@ def take(tensors: Tensors, rows: Array | slice) -> dict[str, Array]:
     return {key: values[rows] for key, values in tensors.items()}
 
 
+def _owning(tensors: Tensors) -> Tensors:
+    return {key: np.require(values, requirements="O") for key, values in tensors.items()}
+
+
 def concatenate(parts: Sequence[Tensors]) -> Tensors:
     if len(parts) == 1:
         return parts[0]
     return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
+
+
+def size_in_bytes(request: PredictRequest) -> int:
+    tensors = request.observations.values()
+    if request.history is not None:
+        tensors = [*tensors, *request.history.observations.values()]
+    size = 0
+    for values in tensors:
+        size += sum(map(len, values)) if values.dtype.hasobject else values.nbytes
+    return size
 
 
 def any_in_row(flags: Array) -> Array:

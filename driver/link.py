@@ -7,8 +7,8 @@ import abc
 import asyncio
 import threading
 import time
-from collections.abc import AsyncGenerator
-from typing import Any
+from collections.abc import AsyncGenerator, Callable
+from typing import Any, TypeAlias
 
 import grpc
 
@@ -21,6 +21,7 @@ from ..core.errors import (
     UnreachableError,
 )
 from ..core.scheduling import OnLoop, Scheduler
+from ..core.shared import MIN_REQUEST_BYTES, SharedMemory
 from ..protos import policy_pb2 as pb
 from . import streams
 from .endpoint import Endpoint
@@ -37,6 +38,8 @@ CHANNEL_OPTIONS = (
 )
 _MAX_LOCAL_STREAMS = 64
 """Each takes a file descriptor. Predicts beyond these go over gRPC."""
+
+Encode: TypeAlias = Callable[[SharedMemory | None], bytes]
 
 
 class Link(abc.ABC):
@@ -56,6 +59,7 @@ class Link(abc.ABC):
         self._local: tuple[str, bytes] | None = None
         self._local_max_bytes = -1
         self._idle_local: list[Stream] = []
+        self._idle_shared: list[Stream] = []
         self._idle_grpc: list[Stream] = []
         self._busy: dict[Stream, float] = {}
         """The deadline of each stream that is waiting for a reply."""
@@ -68,12 +72,20 @@ class Link(abc.ABC):
             self._drop_local()
             self._local, self._local_max_bytes = (offer.name, offer.key), offer.max_message_bytes
 
-    async def exchange(self, message: bytes, timeout_s: float) -> bytes:
-        """The reply to one message on a predict stream."""
-        deadline, (stream, pool) = time.monotonic() + timeout_s, self._take_stream(len(message))
+    async def exchange(self, encode: Encode, num_bytes: int, timeout_s: float) -> bytes:
+        """The reply to one message on a predict stream. `num_bytes` is the size of its arrays."""
+        deadline = time.monotonic() + timeout_s
+        sharing = (
+            self._local is not None and MIN_REQUEST_BYTES <= num_bytes <= self._local_max_bytes
+        )
+        message = None if sharing else encode(None)
+        stream, pool = self._take_stream(None if message is None else len(message))
         self._busy[stream], reply, failure = deadline, None, None
         try:
-            reply = await stream.exchange(message)
+            if message is None and isinstance(stream, streams.LocalStream):
+                reply = await stream.exchange_shared(encode)
+            else:
+                reply = await stream.exchange(message or encode(None))
         except (grpc.RpcError, OSError) as error:
             failure = error
         finally:
@@ -88,7 +100,7 @@ class Link(abc.ABC):
         if pool is not self._idle_grpc and not self._closed:
             # The server is on another machine, or has gone. Sending a step twice is safe.
             self._drop_local()
-            return await self.exchange(message, remaining_s)
+            return await self.exchange(encode, num_bytes, remaining_s)
         raise self._typed(failure) if isinstance(failure, grpc.RpcError) else self._gone()
 
     async def call(self, method: str, message: bytes, timeout_s: float) -> bytes:
@@ -114,9 +126,9 @@ class Link(abc.ABC):
     async def close(self) -> None:
         self._closed = True
         self._stop_watching()
-        for stream in (*self._idle_local, *self._idle_grpc, *self._busy.copy()):
+        self._drop_local()
+        for stream in (*self._idle_grpc, *self._busy.copy()):
             stream.cancel()
-        self._idle_local = []
         await self._result(self._channel.close())
 
     @abc.abstractmethod
@@ -130,11 +142,11 @@ class Link(abc.ABC):
     @abc.abstractmethod
     def _stop_watching(self) -> None: ...
 
-    def _take_stream(self, num_bytes: int) -> tuple[Stream, list[Stream]]:
-        local = self._local if num_bytes <= self._local_max_bytes else None
-        if local is not None and (self._idle_local or len(self._busy) < _MAX_LOCAL_STREAMS):
-            pool = self._idle_local
-        else:
+    def _take_stream(self, num_bytes: int | None) -> tuple[Stream, list[Stream]]:
+        """For a message of this size or, with None, for one with its arrays in shared memory."""
+        local = self._local if (num_bytes or 0) <= self._local_max_bytes else None
+        pool = self._idle_shared if num_bytes is None else self._idle_local
+        if local is None or not (pool or len(self._busy) < _MAX_LOCAL_STREAMS):
             pool, local = self._idle_grpc, None
         try:
             return pool.pop(), pool
@@ -145,7 +157,8 @@ class Link(abc.ABC):
         return self._grpc_stream(stub, self._metadata), pool
 
     def _drop_local(self) -> None:
-        stale, self._idle_local, self._local = self._idle_local, [], None
+        stale, self._local = self._idle_local + self._idle_shared, None
+        self._idle_local, self._idle_shared = [], []
         for stream in stale:
             stream.cancel()
 

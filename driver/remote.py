@@ -16,8 +16,9 @@ from ..core.errors import (
     UnreachableError,
 )
 from ..core.model import Result, RuntimeModel, unwrap
-from ..core.rows import Prediction, PredictRequest
+from ..core.rows import Prediction, PredictRequest, size_in_bytes
 from ..core.scheduling import Scheduler
+from ..core.shared import SharedMemory
 from ..core.specs import Array, Playback, Spaces
 from ..protos import policy_pb2 as pb
 from .compression import compressed
@@ -98,13 +99,16 @@ class RemoteModel(RuntimeModel):
     async def _send(
         self, route_id: str, requests: Sequence[PredictRequest], timeout_s: float
     ) -> list[Result]:
-        message = pb.PredictStreamRequest(timeout_ms=math.ceil(timeout_s * 1000))
+        def encode(memory: SharedMemory | None) -> bytes:
+            message = pb.PredictStreamRequest(timeout_ms=math.ceil(timeout_s * 1000))
+            for request in requests:
+                codec.encode_request(route_id, request, message.requests.add(), memory)
+            return message.SerializeToString()
+
         try:
             if self._released:
                 raise RouteLostError("the connection is closed")
-            for request in requests:
-                codec.encode_request(route_id, request, message.requests.add())
-            data = await self._link.exchange(message.SerializeToString(), timeout_s)
+            data = await self._link.exchange(encode, sum(map(size_in_bytes, requests)), timeout_s)
         except MotorpoolError as error:
             return [error] * len(requests)
         return list(map(codec.decode_result, pb.PredictStreamResponse.FromString(data).results))

@@ -3,13 +3,17 @@
 import abc
 import asyncio
 import contextlib
+import os
 import queue
 import socket
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
+from ..core import shared
 from ..core.frames import LENGTH, FramedSocket
+from ..core.shared import SharedMemory
 
 
 class Stream(abc.ABC):
@@ -22,6 +26,26 @@ class Stream(abc.ABC):
     @abc.abstractmethod
     def cancel(self) -> None:
         """Ends the stream, and any exchange that is waiting on it."""
+
+
+class LocalStream(Stream):
+    def __init__(self, name: str, key: bytes) -> None:
+        self._name, self._key = name, key
+        self._memory: SharedMemory | None = None
+
+    async def exchange_shared(self, encode: Callable[[SharedMemory], bytes]) -> bytes | None:
+        """As `exchange`, on a stream that is used for nothing else."""
+        if self._memory is None:
+            self._memory = await self._connect_shared()
+        self._memory.rewind()
+        return await self.exchange(encode(self._memory))
+
+    @abc.abstractmethod
+    async def _connect_shared(self) -> SharedMemory: ...
+
+    def _ask_for_memory(self, peer: socket.socket) -> None:
+        greeting = self._key + shared.WANTED
+        peer.sendall(LENGTH.pack(len(greeting)) + greeting)
 
 
 class AsyncGrpcStream(Stream):
@@ -68,28 +92,38 @@ class BlockingGrpcStream(Stream):
         self._outbox.put(None)
 
 
-class AsyncLocalStream(Stream):
-    def __init__(self, name: str, key: bytes) -> None:
-        self._name, self._key = name, key
-        self._socket: FramedSocket | None = None
+class AsyncLocalStream(LocalStream):
+    _socket: FramedSocket | None = None
+    _connecting: socket.socket | None = None
 
     async def exchange(self, message: bytes) -> bytes | None:
         if self._socket is None:
-            _, self._socket = await asyncio.get_running_loop().create_unix_connection(
-                lambda: FramedSocket(max_bytes=2**32), sock=_connect(self._name)
-            )
+            self._socket = await _framed(_connect(self._name))
             await self._socket.exchange(self._key)
         return await self._socket.exchange(message)
 
     def cancel(self) -> None:
         if self._socket is not None:
             self._socket.close()
+        elif self._connecting is not None:
+            _shut_down(self._connecting)
+
+    async def _connect_shared(self) -> SharedMemory:
+        loop, readable = asyncio.get_running_loop(), asyncio.Event()
+        with _connect(self._name) as self._connecting:
+            self._ask_for_memory(peer := self._connecting)
+            loop.add_reader(peer, readable.set)
+            try:
+                await readable.wait()
+            finally:
+                loop.remove_reader(peer)
+            memory = _receive_memory(peer)
+            self._socket = await _framed(peer.dup())
+        return memory
 
 
-class BlockingLocalStream(Stream):
-    def __init__(self, name: str, key: bytes) -> None:
-        self._name, self._key = name, key
-        self._socket: socket.socket | None = None
+class BlockingLocalStream(LocalStream):
+    _socket: socket.socket | None = None
 
     async def exchange(self, message: bytes) -> bytes | None:
         if self._socket is None:
@@ -100,8 +134,13 @@ class BlockingLocalStream(Stream):
 
     def cancel(self) -> None:
         if self._socket is not None:
-            with contextlib.suppress(OSError):
-                self._socket.shutdown(socket.SHUT_RDWR)
+            _shut_down(self._socket)
+
+    async def _connect_shared(self) -> SharedMemory:
+        self._socket = _connect(self._name)
+        self._socket.setblocking(True)
+        self._ask_for_memory(self._socket)
+        return _receive_memory(self._socket)
 
     def __del__(self) -> None:
         # Not in `cancel`, which can run while another thread reads this descriptor.
@@ -121,6 +160,26 @@ def _connect(name: str) -> socket.socket:
         peer.close()
         raise
     return peer
+
+
+async def _framed(peer: socket.socket) -> FramedSocket:
+    loop = asyncio.get_running_loop()
+    return (await loop.create_unix_connection(lambda: FramedSocket(max_bytes=2**32), sock=peer))[1]
+
+
+def _shut_down(peer: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        peer.shutdown(socket.SHUT_RDWR)
+
+
+def _receive_memory(peer: socket.socket) -> SharedMemory:
+    _, descriptors, _, _ = socket.recv_fds(peer, LENGTH.size, 1)
+    if not descriptors:
+        raise ConnectionResetError
+    try:
+        return SharedMemory(descriptors[0], writable=True)
+    finally:
+        os.close(descriptors[0])
 
 
 def _exchange(peer: socket.socket, message: bytes) -> bytes:

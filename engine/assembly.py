@@ -17,7 +17,8 @@ from ..core.factories import claim_modules, explain, import_factory
 from ..core.model import RuntimeModel
 from ..core.specs import ModelSpec
 from .forward import Forward
-from .loading import DeviceChoice
+from .loading import LOSSY_OPTIONS, DeviceChoice
+from .overlapping import OverlappingPolicy
 from .pairs import Pairs
 from .policy import Policy
 from .python import PythonForward
@@ -50,7 +51,9 @@ def load_bundle(
         forward, profile = _forward(bundle, device, check=check)
         with _naming(bundle):
             plan = Plan(bundle.manifest, forward.signature, bundle.statistics())
-        policy = Policy(forward, plan, _spec(bundle, profile, forward, plan))
+        forward.adopt(plan)
+        kind = OverlappingPolicy if "overlap" in forward.options else Policy
+        policy = kind(forward, plan, _spec(bundle, profile, forward, plan))
         if bundle.manifest.denoiser is None:  # Its first run is as nothing beside its steps.
             policy.warm_up([1, 2])
     if PAIRS in profile.files:
@@ -104,7 +107,13 @@ def _kv_policy(bundle: Bundle, device: DeviceChoice, *, check: bool) -> tuple[Po
 
 
 def _spec(bundle: Bundle, profile: Profile, forward: Forward, plan: Plan) -> ModelSpec:
+    if (lossy := forward.options & LOSSY_OPTIONS) and PAIRS not in profile.files:
+        raise PolicyError(
+            f"+{min(lossy)} changes a policy's results, so it needs a bundle with recorded pairs "
+            "to be checked against. `motorpool record` makes them"
+        )
     findings: dict[str, Any] = {**forward.findings, "source": bundle.manifest.model}
+    findings["options"] = sorted(forward.options)
     if not bundle.on_disk and (bundle.folder / MANIFEST).exists():
         ignored = f"The {MANIFEST} beside this model is not applied. To apply it, name its folder."
         findings["notes"] = [ignored, *findings["notes"]]

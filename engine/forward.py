@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..adapters.plan import Signature
+from ..adapters.plan import Plan, Signature
 from ..core.episodes import Cells
 from ..core.errors import BrokenReplyError
 from ..core.rows import RowFault, Usage
@@ -33,10 +33,16 @@ class Forward(abc.ABC):
     """A pass that is known to be shorter than this may run on the event loop."""
     reproducible: bool
     findings: Mapping[str, Any]
+    tolerance: float = 0.0
+    options: frozenset[str] = frozenset()
+    """The device options that it has taken up."""
 
     @abc.abstractmethod
     def run(self, inputs: Tensors, cells: Cells | None) -> Outputs:
         """From [rows, ...] inputs. A recurrent model reads and writes its state in `cells`."""
+
+    def adopt(self, plan: Plan) -> None:  # noqa: B027
+        """Takes over whatever of the plan's work it can do better."""
 
     def forget(self, slots: Sequence[int]) -> None:  # noqa: B027
         """Told of the slots whose episodes have ended, in case it holds more than cells."""

@@ -4,9 +4,9 @@ import contextlib
 import glob
 from collections.abc import Generator
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
-from ..core.errors import PolicyError
+from ..core.errors import PolicyError, nearest
 from ..core.machine import has_nvidia_card
 from ..core.mock import MockModel
 from ..core.model import RuntimeModel
@@ -15,11 +15,27 @@ if TYPE_CHECKING:
     from .text.kv_engine import KvTokenEngine
     from .text.model import LanguageModel
 
-DeviceChoice: TypeAlias = Literal["auto", "cpu", "cuda"]
+DeviceChoice: TypeAlias = str
+"""auto, cpu or cuda, and then any options, as in "cuda+graphs+pinned"."""
+
+_KINDS = ("auto", "cpu", "cuda")
+LOSSY_OPTIONS = frozenset({"fp16", "tensorrt"})
+_OPTIONS = ("pinned", "graphs", "images", "overlap", *sorted(LOSSY_OPTIONS))
 
 HEAVY_BYTES = 2**24
 """From this size, threads work within each op. Below it they take whole rows, which keeps every
 row's bits the same in any batch. It goes by size, since a timing could flip between two runs."""
+
+
+def parse_device(choice: DeviceChoice) -> tuple[str, frozenset[str]]:
+    """The kind of device, and the options. Raises PolicyError."""
+    kind, *options = choice.split("+")
+    for word, known in ((kind, _KINDS), *((option, _OPTIONS) for option in options)):
+        if word not in known:
+            raise PolicyError(f"the device can't be {choice!r}: {nearest(word, known)}")
+    if {"graphs", "tensorrt"} <= set(options):
+        raise PolicyError("+graphs and +tensorrt don't go together")
+    return kind, frozenset(options)
 
 
 def load_policy(source: str | Path, *, device: DeviceChoice = "auto") -> RuntimeModel:
@@ -27,6 +43,7 @@ def load_policy(source: str | Path, *, device: DeviceChoice = "auto") -> Runtime
 
     A factory is imported and run, so `source` must come from the operator.
     """
+    parse_device(device)
     if source == "mock":
         return MockModel()
     with needing_extra():
@@ -68,7 +85,8 @@ def is_light(source: str, device: DeviceChoice) -> bool:
     bundle = Bundle.open(Path(source))
     if bundle.is_python or bundle.manifest.given("decoder", "denoiser"):
         return False
-    if device == "cuda" or (device == "auto" and has_nvidia_card()):
+    kind, _ = parse_device(device)
+    if kind == "cuda" or (kind == "auto" and has_nvidia_card()):
         return False
     model = bundle.model_path
     files = model.parent.glob(f"{glob.escape(model.name)}*")  # With policy.onnx.data, if any.

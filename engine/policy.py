@@ -24,12 +24,13 @@ MAX_PASS_BYTES = 2**28
 
 class Policy(RuntimeModel):
     fuses_predicts = True
+    keeps_requests = False
 
     def __init__(self, forward: Forward, plan: Plan | None, spec: ModelSpec) -> None:
         """With no plan, observations go to the model as they come, and its outputs are actions."""
         self.spec = spec
         self.wants_history = plan is not None and plan.wants_history
-        self._forward = forward
+        self.tolerance, self._forward = forward.tolerance, forward
         self._plan = plan
         self._runner = Runner(max_inline_s=forward.max_inline_s)
         self._max_pass_rows = max(1, MAX_PASS_BYTES // (plan.row_bytes if plan else 1))

@@ -2,13 +2,14 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Sequence
 
 from ..core.errors import OverloadedError
 from ..core.grouping import GroupQueue
 from ..core.model import Result, RuntimeModel
-from ..core.rows import Prediction, PredictRequest
-from ..core.specs import BYTES, Array, Spaces
+from ..core.rows import Prediction, PredictRequest, size_in_bytes
+from ..core.specs import Array, Spaces
 from .limits import Limits
 from .metrics import ModelMetrics
 
@@ -28,7 +29,10 @@ class Batcher(RuntimeModel):
         self._model, self._limits, self._metrics = model, limits, metrics
         # No method of this object, or the cycle would keep a replaced model's weights in memory.
         self._passes = _Passes(model, metrics)
-        self._queue = GroupQueue(self._passes.run, max_rows=limits.max_batch_rows)
+        self._queues = deque(
+            GroupQueue(self._passes.run, max_rows=limits.max_batch_rows)
+            for _ in range(model.max_in_flight if model.fuses_predicts else 1)
+        )
         self.pending_rows = 0
         """Accepted and not yet answered."""
         self._pending_bytes = 0
@@ -38,29 +42,36 @@ class Batcher(RuntimeModel):
         return self if model is self._model else Batcher(model, self._limits, self._metrics)
 
     async def predict(self, request: PredictRequest) -> Prediction:
-        num_rows, num_bytes = request.steps.size, _size_in_bytes(request)
+        num_rows, num_bytes = request.steps.size, size_in_bytes(request)
         if self.pending_rows:
             self._check_room(num_rows, num_bytes)
         self.pending_rows += num_rows
         self._pending_bytes += num_bytes
         try:
+            if self._model.keeps_requests:
+                request = request.owning()
             if not self._model.fuses_predicts:
                 return await self._passes.run_alone(request)
+            self._queues.rotate()
             if num_rows >= _OWN_BATCH_ROWS:
-                return await self._queue.lead(request)
-            return await self._queue.submit(request)
+                return await self._queues[0].lead(request)
+            return await self._queues[0].submit(request)
         finally:
             self.pending_rows -= num_rows
             self._pending_bytes -= num_bytes
 
     async def reset_adapter(self, episodes: Array) -> None:
-        await self._queue.flush()  # Or a queued step 0 would create state that nobody drops.
+        await self._flush()  # Or a queued step 0 would create state that nobody drops.
         await self._model.reset_adapter(episodes)
 
     async def release_adapter(self, timeout_s: float) -> None:
         async with asyncio.timeout(timeout_s):
-            await self._queue.flush()
+            await self._flush()
             await self._model.release_adapter(timeout_s)
+
+    async def _flush(self) -> None:
+        for queue in tuple(self._queues):
+            await queue.flush()
 
     def _check_room(self, num_rows: int, num_bytes: int) -> None:
         headroom = _SMALL_HEADROOM if num_rows <= _SMALL_ROWS else 1
@@ -102,13 +113,3 @@ class _Passes:
         if isinstance(first, Prediction):
             self._metrics.adapt_seconds.observe(first.timing.adapt_s)
             self._metrics.forward_seconds.observe(first.timing.forward_s)
-
-
-def _size_in_bytes(request: PredictRequest) -> int:
-    tensors = request.observations.values()
-    if request.history is not None:
-        tensors = [*tensors, *request.history.observations.values()]
-    size = 0
-    for values in tensors:
-        size += sum(map(len, values)) if values.dtype == BYTES else values.nbytes
-    return size

@@ -6,10 +6,13 @@ peer must open with a key that only Resolve gives out, so the server's tokens gu
 
 import asyncio
 import hmac
+import os
 import secrets
+import socket
 
+from ..core import shared
 from ..core.errors import MotorpoolError
-from ..core.frames import FramedSocket
+from ..core.frames import LENGTH, FramedSocket
 from .dispatch import Dispatch
 from .predicts import answer_stream_message
 
@@ -39,7 +42,7 @@ class LocalFront:
 
 class _Peer(FramedSocket):
     def __init__(self, front: LocalFront) -> None:
-        super().__init__(max_bytes=len(front.key))
+        super().__init__(max_bytes=len(front.key + shared.WANTED))
         self._front = front
         self._serving: asyncio.Task[None] | None = None
 
@@ -55,15 +58,29 @@ class _Peer(FramedSocket):
             serving.cancel()  # Which takes its request out of the queue.
 
     async def _serve(self, key: "asyncio.Future[bytes | None]") -> None:
-        dispatch, reply = self._front.dispatch, b""
+        dispatch, ours = self._front.dispatch, self._front.key
         try:
-            if hmac.compare_digest(
-                await asyncio.wait_for(key, _KEY_TIMEOUT_S) or b"", self._front.key
-            ):
+            given = await asyncio.wait_for(key, _KEY_TIMEOUT_S) or b""
+            if hmac.compare_digest(given[: len(ours)], ours):
                 self.max_bytes = dispatch.limits.max_message_bytes
+                memory = self._share_memory() if given[len(ours) :] == shared.WANTED else None
+                reply = b"" if memory is None else None
                 while (data := await self.exchange(reply)) is not None:
-                    reply = await answer_stream_message(dispatch, data)
-        except (MotorpoolError, TimeoutError):
+                    if memory is not None:
+                        memory.rewind()
+                    reply = await answer_stream_message(dispatch, data, memory)
+        except (MotorpoolError, OSError):
             pass  # The client tries gRPC next, which has a way to say what is wrong.
         finally:
             self.close()
+
+    def _share_memory(self) -> shared.SharedMemory:
+        """Sends the empty message itself, since a transport can't carry a descriptor."""
+        descriptor = shared.create(self.max_bytes)
+        try:
+            number = self._transport.get_extra_info("socket").fileno()
+            with socket.socket(fileno=os.dup(number)) as peer:
+                socket.send_fds(peer, [LENGTH.pack(0)], [descriptor])
+            return shared.SharedMemory(descriptor, writable=False)
+        finally:
+            os.close(descriptor)

@@ -5,13 +5,16 @@ import asyncio
 from ..core import codec
 from ..core.errors import MotorpoolError, TooLargeError
 from ..core.model import Result
+from ..core.shared import SharedMemory
 from ..protos import policy_pb2 as pb
 from .dispatch import Dispatch
 
 MAX_GROUP_REQUESTS = 4096
 
 
-async def answer_stream_message(dispatch: Dispatch, data: bytes) -> bytes:
+async def answer_stream_message(
+    dispatch: Dispatch, data: bytes, memory: SharedMemory | None = None
+) -> bytes:
     """Raises MotorpoolError only where there are no requests to put an error in the place of."""
     try:
         message = codec.parse(pb.PredictStreamRequest, data)
@@ -21,16 +24,25 @@ async def answer_stream_message(dispatch: Dispatch, data: bytes) -> bytes:
         raise dispatch.refused(error) from None
     timeout_s, reply = message.timeout_ms / 1000 or None, pb.PredictStreamResponse()
     if len(requests) == 1:
-        codec.encode_result(await answer(dispatch, requests[0], timeout_s), reply.results.add())
+        codec.encode_result(
+            await answer(dispatch, requests[0], timeout_s, memory), reply.results.add()
+        )
     else:
-        for result in await asyncio.gather(*(answer(dispatch, r, timeout_s) for r in requests)):
+        for result in await asyncio.gather(
+            *(answer(dispatch, r, timeout_s, memory) for r in requests)
+        ):
             codec.encode_result(result, reply.results.add())
     return reply.SerializeToString()
 
 
-async def answer(dispatch: Dispatch, message: pb.PredictRequest, timeout_s: float | None) -> Result:
+async def answer(
+    dispatch: Dispatch,
+    message: pb.PredictRequest,
+    timeout_s: float | None,
+    memory: SharedMemory | None = None,
+) -> Result:
     try:
-        request = codec.decode_request(message)
+        request = codec.decode_request(message, memory)
     except MotorpoolError as error:
         return dispatch.refused(error)
     try:

@@ -9,9 +9,10 @@ import numpy as np
 import onnxruntime as ort
 
 from ...core.specs import Array
+from ..onnx.builder import Precision
 from ..onnx.devices import Device
 from .architecture import Architecture
-from .graph import DecoderGraph, Precision, reader
+from .graph import DecoderGraph, reader
 from .weights import Weights
 
 MAX_ROWS = 64
@@ -62,7 +63,7 @@ class Decoder:
         self._run = session.in_place(
             {name: (f"new_{name}", pool) for name, pool in self._pools.items()}, "logits"
         )
-        self._reader = reader(architecture.num_layers, self.dtype, device)
+        self._reader = reader(architecture.num_layers, precision, device)
         self._section_of = np.repeat(np.arange(len(architecture.sections)), architecture.sections)
         self._group = architecture.num_heads // architecture.num_kv_heads
 

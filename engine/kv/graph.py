@@ -17,26 +17,20 @@ vectors: its query heads, its key heads, then its value heads.
 The indices are worked out once a pass, in place of reshapes and transposes in every layer.
 """
 
-from typing import Any, Literal, TypeAlias
-
 import numpy as np
 
-from ...core.specs import Array
-from ..onnx.builder import GraphBuilder
+from ..onnx.builder import GraphBuilder, Precision
 from ..onnx.devices import Device, Session
 from .architecture import Architecture
 from .weights import Weights
 
-Precision: TypeAlias = Literal["float32", "float16", "int8"]
-
-_INT8_BLOCK = 32
 _INDICES = ("queries", "fresh", "write", "keys", "values", "gathered", "last")
 
 
 class DecoderGraph(GraphBuilder):
     def __init__(self, architecture: Architecture, weights: Weights, precision: Precision) -> None:
-        super().__init__(np.float16 if precision == "float16" else np.float32)
-        self._shape, self._tensors, self._precision = architecture, weights, precision
+        super().__init__(precision)
+        self._shape, self._tensors = architecture, weights
         x, normed = "x", self._norm("x", "model.layers.0.input_layernorm")
         for layer in range(architecture.num_layers):
             name, last = f"model.layers.{layer}", layer == architecture.num_layers - 1
@@ -107,35 +101,18 @@ class DecoderGraph(GraphBuilder):
     def _project(self, x: str, *names: str) -> str:
         """The outputs of these linear layers, side by side."""
         matrix = np.concatenate([self._tensors[f"{name}.weight"] for name in names])
-        outputs, inputs = matrix.shape
-        if self._precision == "int8" and inputs % _INT8_BLOCK == 0:
-            levels, scales = (self.weight(part, part.dtype) for part in _quantized(matrix))
-            options: dict[str, Any] = {
-                "K": inputs,
-                "N": outputs,
-                "bits": 8,
-                "block_size": _INT8_BLOCK,
-                "accuracy_level": 4,
-            }
-            y = self.op("MatMulNBits", x, levels, scales, domain="com.microsoft", **options)
-        else:
-            y = self.op("MatMul", x, self.weight(matrix.T))
+        y = self.linear(x, matrix)
         if names[0].rpartition(".")[2] not in self._shape.biased:
             return y
         bias = np.concatenate([self._tensors[f"{name}.bias"] for name in names])
         return self.op("Add", y, self.weight(bias))
 
 
-def reader(num_layers: int, dtype: np.dtype[Any], device: Device) -> Session:
+def reader(num_layers: int, precision: Precision, device: Device) -> Session:
     """From `rows` [B, 1, heads, W] of each pool, float32 `cells` [B, layers, heads, W, head]."""
-    graph, pools = GraphBuilder(dtype), [f"pool{layer}" for layer in range(num_layers)]
+    graph, pools = GraphBuilder(precision), [f"pool{layer}" for layer in range(num_layers)]
     layers = graph.op("Concat", *(graph.op("Gather", pool, "rows") for pool in pools), axis=1)
     graph.cast(layers, np.float32, output="cells")
-    return graph.session({"rows": np.int64, **dict.fromkeys(pools, dtype)}, ["cells"], device, 1)
-
-
-def _quantized(matrix: Array) -> tuple[Array, Array]:
-    """Symmetric 8-bit blocks about 128, and the scale of each."""
-    blocks = matrix.astype(np.float32).reshape(len(matrix), -1, _INT8_BLOCK)
-    scales = np.maximum(np.abs(blocks).max(axis=-1), np.finfo(np.float32).tiny) / 127
-    return (np.rint(blocks / scales[..., None]) + 128).astype(np.uint8), scales
+    return graph.session(
+        {"rows": np.int64, **dict.fromkeys(pools, graph.dtype)}, ["cells"], device, 1
+    )

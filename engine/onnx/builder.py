@@ -1,7 +1,7 @@
 """Writes an ONNX graph node by node, for the models that are built from a checkpoint's tensors."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import onnx
@@ -11,12 +11,17 @@ from onnx import helper, numpy_helper
 from ...core.specs import Array
 from .devices import Device, Session
 
+Precision: TypeAlias = Literal["float32", "float16", "int8"]
+
+_INT8_BLOCK = 32
+
 
 class GraphBuilder:
     """A value is its name. Shapes are left open, for ONNX Runtime to find at each run."""
 
-    def __init__(self, dtype: DTypeLike) -> None:
-        self.dtype = np.dtype(dtype)
+    def __init__(self, precision: Precision) -> None:
+        self._int8 = precision == "int8"
+        self.dtype = np.dtype(np.float16 if precision == "float16" else np.float32)
         self._nodes: list[onnx.NodeProto] = []
         self._weights: dict[str, Array] = {}
 
@@ -24,6 +29,22 @@ class GraphBuilder:
         output = output or f"v{len(self._nodes)}"
         self._nodes.append(helper.make_node(kind, inputs, [output], **attributes))
         return output
+
+    def linear(self, x: str, matrix: Array) -> str:
+        """By a matrix of [outputs, inputs]."""
+        outputs, inputs = matrix.shape
+        if not self._int8 or inputs % _INT8_BLOCK:
+            return self.op("MatMul", x, self.weight(matrix.T))
+        return self.op(
+            "MatMulNBits",
+            *(x, *(self.weight(part, part.dtype) for part in _quantized(matrix))),
+            domain="com.microsoft",
+            K=inputs,
+            N=outputs,
+            bits=8,
+            block_size=_INT8_BLOCK,
+            accuracy_level=4,
+        )
 
     def add_and_norm(self, kind: str, *inputs: str, epsilon: float) -> tuple[str, str]:
         """For a Skip...Normalization op: the sum of the first two inputs, and that normalised."""
@@ -63,6 +84,13 @@ class GraphBuilder:
         opsets = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
         model = helper.make_model(graph, ir_version=11, opset_imports=opsets)
         return Session(model.SerializeToString(), device, threads=threads, weights=self._weights)
+
+
+def _quantized(matrix: Array) -> tuple[Array, Array]:
+    """Symmetric 8-bit blocks about 128, and the scale of each."""
+    blocks = matrix.astype(np.float32).reshape(len(matrix), -1, _INT8_BLOCK)
+    scales = np.maximum(np.abs(blocks).max(axis=-1), np.finfo(np.float32).tiny) / 127
+    return (np.rint(blocks / scales[..., None]) + 128).astype(np.uint8), scales
 
 
 def _onnx_type(dtype: DTypeLike) -> int:

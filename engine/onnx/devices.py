@@ -12,7 +12,7 @@ import onnxruntime as ort
 
 from ...core.errors import PolicyError
 from ...core.machine import has_nvidia_card, usable_cpus
-from ..loading import DeviceChoice
+from ..loading import DeviceChoice, parse_device
 
 _MAX_THREADS = 16
 _CUDA = "CUDAExecutionProvider"
@@ -34,8 +34,8 @@ CUDA = Device("cuda", ((_CUDA, {"use_tf32": "0"}), *CPU.providers), tolerance=2e
 def choose_device(choice: DeviceChoice) -> Device:
     """Raises PolicyError, naming the cause, rather than quietly leave a GPU unused."""
     # This is true of the GPU build even on a machine with no GPU.
-    gpu_build = _CUDA in ort.get_available_providers()
-    if choice == "cpu" or (choice == "auto" and not (gpu_build and has_nvidia_card())):
+    gpu_build, (kind, _) = _CUDA in ort.get_available_providers(), parse_device(choice)
+    if kind == "cpu" or (kind == "auto" and not (gpu_build and has_nvidia_card())):
         return CPU
     if not gpu_build:
         raise _no_cuda(
@@ -90,11 +90,12 @@ class Session:
             options.add_external_initializers(list(weights), values)
             options.enable_mem_pattern = False  # It would keep a plan for every shape it has seen.
         self._device = device
-        self._session = ort.InferenceSession(
-            model, options, device.providers, enable_fallback=False
-        )
-        if device is CUDA and _CUDA not in self._session.get_providers():
-            raise _no_cuda("ONNX Runtime loaded the model on the CPU; its warning above says why")
+        self.native = ort.InferenceSession(model, options, device.providers, enable_fallback=False)
+        wanted = device.providers[0][0] if device.name == CUDA.name else None
+        if wanted is not None and wanted not in self.native.get_providers():
+            raise _no_cuda(
+                f"ONNX Runtime loaded the model on the CPU, or without {wanted}; see its warning"
+            )
 
     def run(
         self,
@@ -108,8 +109,8 @@ class Session:
         written into the OrtValue given, or into a new one for None.
         """
         if not on_device:  # Nothing stays there, and a binding costs as much as a small model.
-            return dict(zip(to_host, self._session.run(to_host, inputs), strict=True))
-        binding = self._session.io_binding()
+            return dict(zip(to_host, self.native.run(to_host, inputs), strict=True))
+        binding = self.native.io_binding()
         for name, value in inputs.items():
             if isinstance(value, np.ndarray):
                 binding.bind_cpu_input(name, value)
@@ -122,7 +123,7 @@ class Session:
                 binding.bind_output(name, self._device.name)
             else:
                 binding.bind_ortvalue_output(name, value)
-        self._session.run_with_iobinding(binding)
+        self.native.run_with_iobinding(binding)
         outputs = dict(zip([*to_host, *on_device], binding.get_outputs(), strict=True))
         for name in to_host:
             outputs[name] = outputs[name].numpy()
@@ -134,7 +135,7 @@ class Session:
         """A run that gives `result`, for one thread at a time. `updated` has, by input name, an
         output's name and the OrtValue that is both; they are bound only once.
         """
-        binding = self._session.io_binding()
+        binding = self.native.io_binding()
         binding.bind_output(result)
         for name, (output, value) in updated.items():
             binding.bind_ortvalue_input(name, value)
@@ -144,7 +145,7 @@ class Session:
             for name, values in inputs.items():
                 binding.bind_cpu_input(name, values)
             binding.bind_output(result)  # Anew, since its shape varies.
-            self._session.run_with_iobinding(binding)
+            self.native.run_with_iobinding(binding)
             return binding.get_outputs_as_ortvaluevector()[0].numpy().copy()
 
         return run

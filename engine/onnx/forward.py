@@ -2,24 +2,30 @@
 
 import math
 from concurrent.futures import ThreadPoolExecutor, wait
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ...adapters.manifest import Manifest
+from ...adapters.plan import Plan
 from ...core.episodes import Cells
 from ...core.machine import usable_cpus
-from ...core.rows import concatenate
+from ...core.rows import concatenate, take
 from ...core.specs import Array, Tensors
 from ..forward import Forward, Outputs, state_faults
-from ..loading import HEAVY_BYTES, DeviceChoice
+from ..loading import HEAVY_BYTES, DeviceChoice, parse_device
 from .devices import CPU, choose_device, pass_threads
 from .graph import Graph
-from .preparation import prepare
+from .preparation import Prepared, prepare
 from .state import StatePools
+
+if TYPE_CHECKING:
+    from .staging import DevicePixels, PinnedBuffers
 
 _MIN_THREAD_S = 0.0003  # Less work than this isn't worth waking a thread for.
 _SLICE_ROWS = 256  # A small model's activations for this many rows stay in the cache.
 _HEAVY_SLICE_ROWS = 32
+_GPU_SLICE_ROWS, _HEAVY_GPU_SLICE_ROWS = 4096, 64
 
 _Outcome = tuple[Tensors, Array | None]
 
@@ -46,13 +52,23 @@ class OnnxForward(Forward):
             for key, spec in self.signature.outputs.items()
         }
 
-        self._row_threads = threads if device is CPU and not heavy else 1
+        _, options = parse_device(choice)
+        self.options = options - {"graphs"} if heavy or not self.batched else options
+        self.tolerance, self._device = 0.0 if device is CPU else device.tolerance, device
+        on_cpu = device is CPU and not self.options & {"pinned", "graphs"}
+        self._row_threads = threads if on_cpu and not heavy else 1
         # A pass that is split over every core leaves the loop none to run on in any case.
         self.max_inline_s = 0.004 if self._row_threads == usable_cpus() else 0.001
         self._helpers = ThreadPoolExecutor(threads, thread_name_prefix="rows")
         self._slice_rows = _HEAVY_SLICE_ROWS if heavy else _SLICE_ROWS
-        if device is not CPU or not self.batched:
-            self._slice_rows = 2**31 if self.batched else 1
+        if not on_cpu:
+            self._slice_rows = _HEAVY_GPU_SLICE_ROWS if heavy else _GPU_SLICE_ROWS
+        if not self.batched:
+            self._slice_rows = 1
+        self._pinned: PinnedBuffers | None = None
+        self._pixels: dict[str, DevicePixels] = {}
+        if self.options:
+            self._take_options(graph, prepared, threads if heavy else 1)
         self.findings = {
             "device": device.name,
             "threads": threads if device is CPU else 1,
@@ -62,6 +78,13 @@ class OnnxForward(Forward):
             "state": self._roles.state,
             "notes": self._roles.notes,
         }
+
+    def adopt(self, plan: Plan) -> None:
+        for port in self._ports if "images" in self.options else ():
+            if port.batch_axis == 0 and (table := plan.leave_as_pixels(port.name)) is not None:
+                from .staging import DevicePixels
+
+                self._pixels[port.name] = DevicePixels(table, port, self._device)
 
     def run(self, inputs: Tensors, cells: Cells | None) -> Outputs:
         num_rows = len(inputs[self._ports[0].name])
@@ -76,6 +99,22 @@ class OnnxForward(Forward):
             masks = [mask for _, mask in outcomes if mask is not None]
             bad_state = np.concatenate(masks) if masks else None
         return Outputs(outputs, state_faults(bad_state))
+
+    def _take_options(self, graph: Graph, prepared: Prepared, threads: int) -> None:
+        from .staging import PinnedBuffers
+        from .tuning import SESSION_OPTIONS, tuned
+
+        if "pinned" in self.options:
+            self._pinned = PinnedBuffers(self._device)
+        if self.options & SESSION_OPTIONS:
+            self._session = tuned(
+                graph,
+                prepared,
+                self._device,
+                self.options,
+                threads=threads,
+                max_rows=self._slice_rows,
+            )
 
     def _run_slices(
         self, inputs: Tensors, cells: Cells | None, num_rows: int, threads: int
@@ -100,7 +139,22 @@ class OnnxForward(Forward):
         return [outcomes[start] for start in sorted(outcomes)]
 
     def _run_slice(self, inputs: Tensors, cells: Cells | None, rows: slice) -> _Outcome:
-        feeds = {port.name: port.from_rows(inputs[port.name][rows]) for port in self._ports}
+        if "graphs" not in self.options:
+            return self._run_rows(inputs, cells, rows)
+        # A graph is captured for each size, so the last row is repeated up to a power of two.
+        real = np.arange(len(inputs[self._ports[0].name]))[rows]
+        padded = np.pad(real, (0, (1 << (len(real) - 1).bit_length()) - len(real)), "edge")
+        outputs, bad_state = self._run_rows(inputs, cells, padded)
+        return take(outputs, slice(len(real))), None if bad_state is None else bad_state[
+            : len(real)
+        ]
+
+    def _run_rows(self, inputs: Tensors, cells: Cells | None, rows: slice | Array) -> _Outcome:
+        feeds: dict[str, Any] = {p.name: p.from_rows(inputs[p.name][rows]) for p in self._ports}
+        if self._pinned is not None:
+            feeds = {name: self._pinned.stage(name, values) for name, values in feeds.items()}
+        for name, expand in self._pixels.items():
+            feeds[name] = expand(feeds[name])
         if self._pools is None or cells is None:
             values, bad_state = self._session.run(feeds, self._to_host), None
         else:
@@ -110,7 +164,7 @@ class OnnxForward(Forward):
             bad_state = self._pools.write(cells.write[rows], state)
         outputs: dict[str, Array] = {}
         for key, name in self._roles.actions.items():
-            value = values[name].numpy() if name in self._on_device else values[name]
+            value = values[name].numpy().copy() if name in self._on_device else values[name]
             outputs[key] = value.reshape(self._shapes[key])
         return outputs, bad_state
 

@@ -36,6 +36,9 @@ class Port:
     def row_shape(self) -> tuple[int, ...]:
         return tuple(size for axis, size in enumerate(self.shape) if axis != self.batch_axis)
 
+    def for_rows(self, count: int) -> tuple[int, ...]:
+        return tuple(count if axis == self.batch_axis else n for axis, n in enumerate(self.shape))
+
     def from_rows(self, rows: Array) -> Array:
         """Lays [rows, *row_shape] out for the graph. With no batch axis there must be one row."""
         if self.batch_axis is None:

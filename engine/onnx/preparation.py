@@ -1,8 +1,11 @@
 """Takes an exported graph to a session that serves it: batched if that can be proven."""
 
+import functools
 import itertools
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx
@@ -25,7 +28,10 @@ _MAX_REWRITES = 6
 
 @dataclass(frozen=True)
 class Prepared:
+    model: onnx.ModelProto
     session: Session
+    prove: Callable[[Any], float] | None
+    """Proves another session of a batched model as this one was."""
     ports: list[Port]
     roles: Roles
     signature: Signature
@@ -70,13 +76,16 @@ class _Preparation:
 
     def finish(self) -> Prepared:
         signature = self._signature()
-        difference = refusal = None
+        difference = refusal = prove = None
         try:
-            session, ports, difference = self._batched()
+            model, session, ports, prove, difference = self._batched()
         except UnprovenError as error:
-            session, ports, refusal = self._load(self._model, self._device), self._ports, str(error)
+            model, ports, refusal = self._model, self._ports, str(error)
+            session = self._load(model, self._device)
         return Prepared(
+            model,
             session,
+            prove,
             ports,
             self._roles,
             signature,
@@ -86,7 +95,9 @@ class _Preparation:
             row_s=self._time_a_row(session, ports, batched=refusal is None),
         )
 
-    def _batched(self) -> tuple[Session, list[Port], float]:
+    def _batched(
+        self,
+    ) -> tuple[onnx.ModelProto, Session, list[Port], Callable[[Any], float], float]:
         if unseeded := samplers(self._model.graph):
             raise UnprovenError(
                 f"its {unseeded[0].op_type} can't be seeded, so no two runs compare"
@@ -100,14 +111,13 @@ class _Preparation:
             state_axes = {port.name: port.batch_axis or 0 for port in ports}
             axes = dict.fromkeys(self._roles.outputs, 0)
             axes |= {output: state_axes[name] for name, output in self._roles.state.items()}
+            prove = functools.partial(
+                self._probes.prove, ports=ports, axes=axes, tolerance=self._device.tolerance
+            )
             for model in itertools.islice(rewrites(self._model, ports), _MAX_REWRITES):
                 try:
                     session = self._load(model, self._device)
-                    return (
-                        session,
-                        ports,
-                        self._probes.prove(session, ports, axes, self._device.tolerance),
-                    )
+                    return model, session, ports, prove, prove(session)
                 except UnprovenError as failure:
                     failures.append(failure)
                 except PolicyError:

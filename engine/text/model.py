@@ -25,7 +25,7 @@ from ...core.text import (
 )
 from ..kv import Deferred, KvCore, KvSequence, Segment, Segments, Text
 from ..kv.decoder import Decoder, cell_bytes
-from ..loading import DeviceChoice
+from ..loading import DeviceChoice, parse_device
 from ..onnx.devices import CPU, choose_device, pass_threads
 from . import pictures
 from .chat import TextStream
@@ -56,7 +56,10 @@ class LanguageModel(TextModel):
         assert declared is not None
         if declared.int8 and device is not CPU:
             raise PolicyError("int8 is for the CPU: pass --device cpu, or import without --int8")
-        precision = "int8" if declared.int8 else "float32" if device is CPU else "float16"
+        # A policy's actions are held to its training's, so it gets float16 only on request.
+        self.options = parse_device(choice)[1] & {"fp16"}
+        half = self.options or (device is not CPU and bundle.is_language_model)
+        precision = "int8" if declared.int8 else "float16" if half else "float32"
         cells = declared.num_cells or min(DEFAULT_POOL_BYTES // cell_bytes(shape, precision), 2**20)
         threads = pass_threads()
         self.core = KvCore(

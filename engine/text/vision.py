@@ -13,7 +13,7 @@ from ...core.errors import PolicyError
 from ...core.specs import Array
 from ..kv import KvCore
 from ..kv.weights import Shapes, Weights
-from ..onnx.builder import GraphBuilder
+from ..onnx.builder import GraphBuilder, Precision
 from ..onnx.devices import CPU, Device
 
 _TOWER = "model.vision_model"
@@ -88,7 +88,9 @@ class VisionTower:
         self, shape: VisionShape, weights: Weights, core: KvCore, device: Device, threads: int
     ) -> None:
         self.shape, self._core = shape, core
-        graph = _VisionGraph(shape, weights, core.decoder.dtype)
+        # With a thousand patches at once it isn't memory that limits it, so int8 is no faster.
+        half = core.decoder.dtype == np.float16
+        graph = _VisionGraph(shape, weights, "float16" if half else "float32")
         self._session = graph.session({"pixels": np.float32}, ["embeddings"], device, threads)
         self._max_rows = 1 if device is CPU else 16  # One image fills a CPU.
         self._recent: OrderedDict[bytes, Array] = OrderedDict()
@@ -114,12 +116,12 @@ class VisionTower:
 
 
 class _VisionGraph(GraphBuilder):
-    def __init__(self, shape: VisionShape, weights: Weights, dtype: np.dtype[Any]) -> None:
-        super().__init__(dtype)
+    def __init__(self, shape: VisionShape, weights: Weights, precision: Precision) -> None:
+        super().__init__(precision)
         self._shape, self._tensors = shape, weights
         patches = self.op(
             "Conv",
-            self.cast("pixels", dtype),
+            self.cast("pixels", self.dtype),
             *self._parameters(f"{_TOWER}.embeddings.patch_embedding"),
             strides=[shape.patch_size] * 2,
         )
@@ -141,7 +143,7 @@ class _VisionGraph(GraphBuilder):
             "Transpose", self.reshape(x, 0, squares, factor, squares, -1), perm=[0, 1, 3, 2, 4]
         )
         x = self.reshape(x, 0, shape.num_cells, -1)
-        projected = self.op("MatMul", x, self.weight(weights[f"{_CONNECTOR}.weight"].T))
+        projected = self.linear(x, weights[f"{_CONNECTOR}.weight"])
         self.cast(projected, np.float32, output="embeddings")
 
     def _attention(self, x: str, name: str) -> str:
@@ -161,7 +163,7 @@ class _VisionGraph(GraphBuilder):
         )
 
     def _linear(self, x: str, name: str) -> str:
-        product = self.op("MatMul", x, self.weight(self._tensors[f"{name}.weight"].T))
+        product = self.linear(x, self._tensors[f"{name}.weight"])
         return self.op("Add", product, self.weight(self._tensors[f"{name}.bias"]))
 
     def _parameters(self, name: str) -> list[str]:

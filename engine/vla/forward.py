@@ -54,6 +54,7 @@ class KvForward(Forward):
 
     def __init__(self, model: LanguageModel, prompt: Prompt, head: Head) -> None:
         self._model, self._prompt, self._head = model, prompt, head
+        self.options = model.options
         frames, size = head.shape
         self.signature = Signature(
             {**prompt.inputs, **head.inputs},

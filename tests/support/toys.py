@@ -10,6 +10,8 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
+from motorpool.core import Prediction, RuntimeModel
+
 
 class Walk(gymnasium.Env):
     """Its length, start and success follow from its seed, and its return from every action.
@@ -167,3 +169,13 @@ def gated():
         return np.hstack([x, np.full_like(x, x.sum())])
 
     return model
+
+
+class Hoarder(RuntimeModel):
+    """It keeps the first request that it gets, and answers all from that."""
+
+    first = None
+
+    async def predict(self, request):
+        self.first = self.first or request
+        return Prediction({"": self.first.observations[""][:, :1]})

@@ -1,0 +1,91 @@
+"""A policy whose calls overlap: one's adapters run while another is in the forward pass."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any, TypeVar
+
+from ..adapters.inputs import Batch
+from ..adapters.plan import Plan
+from ..core.episodes import Cells
+from ..core.model import Result
+from ..core.rows import PredictRequest
+from ..core.specs import Array, ModelSpec, Tensors
+from .forward import Forward, Outputs
+from .policy import Policy
+
+_T = TypeVar("_T")
+
+
+class OverlappingPolicy(Policy):
+    """Each call has a thread. They take turns at the episodes' state and the adapters, and calls
+    that share an episode run in the order that they came.
+    """
+
+    max_in_flight = 2
+
+    def __init__(self, forward: Forward, plan: Plan, spec: ModelSpec) -> None:
+        super().__init__(forward, plan, spec)
+        self._lock, self._forward_lock = threading.Lock(), threading.Lock()
+        self._threads = ThreadPoolExecutor(self.max_in_flight, thread_name_prefix="predict")
+        self._running: dict[Future[Any], set[bytes] | None] = {}
+
+    async def predict_group(self, requests: Sequence[PredictRequest]) -> list[Result]:
+        episodes = [request.episodes for request in requests]
+        return await asyncio.wrap_future(self._after(episodes, lambda: self.answer(requests)))
+
+    async def reset_adapter(self, episodes: Array) -> None:
+        if self._episodes is not None:
+            job = self._after([episodes], lambda: self.forget(episodes))
+            await asyncio.shield(asyncio.wrap_future(job))
+
+    async def release_adapter(self, timeout_s: float) -> None:
+        if self._episodes is not None:
+            job = self._after(None, self._forget_all)
+            await asyncio.wait([asyncio.wrap_future(job)], timeout=timeout_s)
+
+    def answer(self, requests: Sequence[PredictRequest]) -> list[Result]:
+        with self._lock:
+            return super().answer(requests)
+
+    def forget(self, episodes: Array) -> None:
+        with self._lock:
+            super().forget(episodes)
+
+    def _forget_all(self) -> None:
+        assert self._episodes is not None
+        with self._lock:
+            self._episodes.clear()
+
+    def _infer(self, inputs: Tensors, cells: Cells | None, batch: Batch | None) -> Outputs:
+        with self._letting_others_adapt(), self._forward_lock:
+            return self._forward.run(inputs, cells)
+
+    @contextlib.contextmanager
+    def _letting_others_adapt(self) -> Generator[None]:
+        self._lock.release()
+        try:
+            yield
+        finally:
+            self._lock.acquire()
+
+    def _after(self, episodes: Sequence[Array] | None, work: Callable[[], _T]) -> Future[_T]:
+        """Starts work behind what is running on these episodes, or with None on any at all."""
+        if self._episodes is None:
+            return self._threads.submit(work)
+        keys = None if episodes is None else {key for e in episodes for key in e.ravel().tolist()}
+        self._running = {job: held for job, held in self._running.items() if not job.done()}
+        earlier = [
+            job
+            for job, held in self._running.items()
+            if keys is None or held is None or not keys.isdisjoint(held)
+        ]
+
+        def run() -> _T:
+            wait(earlier)  # They were submitted first, so each has a thread or has ended.
+            return work()
+
+        self._running[job := self._threads.submit(run)] = keys
+        return job
