@@ -5,7 +5,10 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+
+from motorpool.driver import connect
 
 from ..support.processes import ROOT, Server
 from ..support.runs import summary_of
@@ -106,14 +109,21 @@ with connect({server.address!r}, transport={transport!r}) as policy, policy.lane
 
 
 @pytest.mark.skipif(shutil.which("nvidia-smi") is not None, reason="about a machine with no GPU")
-def test_the_gpu_build_never_falls_back_to_the_cpu_unasked(wheel, tmp_path):
-    programs = install(tmp_path, f"motorpool[server] @ {wheel.as_uri()}", "onnxruntime-gpu")
-    inspect = (programs / "motorpool", "inspect", CHEETAH)
-    assert "device        cpu" in run(*inspect)
-    assert "no NVIDIA card is visible" in run(*inspect, "--device", "cuda", code=1)
+def test_the_gpu_extra_serves_on_the_cpu_but_never_falls_back_to_it(wheel, tmp_path):
+    programs = install(tmp_path, f"motorpool[gpu] @ {wheel.as_uri()}")
+    program = programs / "motorpool"
+    with (
+        Server(CHEETAH, program=[program], cwd=tmp_path) as server,
+        connect(server.address) as policy,
+        policy.episode() as episode,
+    ):
+        assert policy.spec.findings["device"] == "cpu"
+        assert episode.act(np.zeros(17)).shape == (6,)
+    assert "no NVIDIA card is visible" in run(program, "serve", CHEETAH, "--device", "cuda", code=1)
 
-    # A card that is there, but for which the CUDA libraries aren't.
+    # A card that is listed, but for which there is no driver.
+    inspect = (program, "inspect", CHEETAH)
     (programs / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: a card'\n")
     (programs / "nvidia-smi").chmod(0o755)
     shown = run(*inspect, code=1, PATH=f"{programs}:{os.environ['PATH']}")
-    assert "CUDA isn't available: it failed to start: Failed to load libcu" in shown
+    assert "CUDA isn't available: it failed to start" in shown
