@@ -13,8 +13,11 @@ from .matching import pair_actions
 class ActionGuard:
     """Turns a model's prediction into one that the env can take."""
 
-    def __init__(self, model: ModelSpec, route: ModelSpec, *, frames: int) -> None:
-        """`frames` is how many of a chunk's frames the client will need."""
+    def __init__(self, model: ModelSpec, route: ModelSpec, *, frames: int, finite: bool) -> None:
+        """`frames` is how many of a chunk's frames the client will need. `finite` vouches for
+        the model's values.
+        """
+        self._finite = finite
         self._expected = model.actions or route.actions
         self._frames = model.chunk or frames
         self._limits: dict[str, _Limits] = {}
@@ -32,7 +35,7 @@ class ActionGuard:
     def __call__(self, prediction: Prediction, num_rows: int) -> Prediction:
         """Raises BrokenReplyError if the whole is malformed. A bad value is its row's fault."""
         check_layout(prediction, num_rows, self._expected, self._frames)
-        if (rows := non_finite_rows(prediction.actions)) is not None:
+        if not self._finite and (rows := non_finite_rows(prediction.actions)) is not None:
             prediction = with_broken_rows(prediction, rows, "the action holds NaN or infinity")
         if not self._adjusts or not prediction.actions:
             return prediction

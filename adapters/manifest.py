@@ -282,7 +282,8 @@ def _check(table: Any, kind: type[Table], where: str) -> None:
                 _check(declared, Input, f"inputs.{name}")
         elif key in ("parts", "prompt"):
             if not isinstance(value, list):
-                raise ValueError(f"{place} is a list: start each of its items with [[{place}]]")
+                item = "part" if key == "parts" else "segment"
+                raise ValueError(f"{place} is a list: start each {item} with [[{place}]]")
             for index, part in enumerate(value):
                 _check(part, get_args(wanted)[0], f"{place}[{index}]")
         elif inner is not None:

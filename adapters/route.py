@@ -54,7 +54,7 @@ class Route(RuntimeModel):
         self.fuses_predicts = model.fuses_predicts
         self.wants_history = model.wants_history and self.spec.horizon > 1
         frames = self.spec.horizon + playback.prefetch
-        self._guard = ActionGuard(model.spec, self.spec, frames=frames)
+        self._guard = ActionGuard(model.spec, self.spec, frames=frames, finite=model.checks_values)
         self._mask = np.frombuffer(secrets.token_bytes(16), np.uint64)
         self._shared = shared is not None
         self._budget = shared or EpisodeBudget()

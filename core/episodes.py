@@ -1,5 +1,6 @@
 """Which episodes a model holds, where their state is, and which step each may take next."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import repeat
@@ -11,6 +12,7 @@ from .errors import EpisodeLostError
 from .rows import PredictRequest, RowFault
 from .specs import Array
 
+_LONG_COLUMN = 64
 _BEFORE_START = -1
 _SPOILT = -(2**62)
 
@@ -56,6 +58,7 @@ class EpisodeTable:
         self._history_rows = np.inf if history_rows is None else history_rows
         self._slots: dict[bytes, int] = {}
         self._free: list[int] = []
+        self._recent: deque[tuple[bytes, Array]] = deque(maxlen=4)
         self._current = np.zeros(1, np.int64)  # For each slot, the cell with its state.
         self._steps = np.full(2, _BEFORE_START)  # For each cell, the step that wrote it.
 
@@ -67,14 +70,13 @@ class EpisodeTable:
 
         Raises RowsRefusedError, with nothing changed, if any row is out of step.
         """
-        keys = request.episodes.tolist()
-        slots = np.fromiter(map(self._slots.get, keys, repeat(0)), np.int64, len(keys))
+        slots = self._find(request.episodes)
         read = self._current[slots]
         read ^= self._steps[read] == request.steps
         if faults := self._faults(request, slots, self._steps[read]):
             raise RowsRefusedError(faults)
 
-        if np.count_nonzero(request.steps) == len(keys):
+        if np.count_nonzero(request.steps) == len(slots):
             return Cells(read, read ^ 1, len(self._steps))
         new = slots == 0
         read[new] = 2 * self._allocate(request.episodes[new].tolist())
@@ -97,11 +99,25 @@ class EpisodeTable:
         self._release(self._slots.values())
         self._slots.clear()
 
+    def _find(self, episodes: Array) -> Array:
+        """Each one's slot. Lanes send the same ids at every step, so long columns are kept."""
+        column = episodes.tobytes()
+        for known, slots in self._recent:
+            if known == column:
+                return slots
+        keys = episodes.tolist()
+        slots = np.fromiter(map(self._slots.get, keys, repeat(0)), np.int64, len(keys))
+        if len(keys) >= _LONG_COLUMN:
+            self._recent.appendleft((column, slots))
+        return slots
+
     def _release(self, slots: Iterable[int]) -> None:
+        self._recent.clear()
         self._free += (freed := list(slots))
         self._on_free(freed)
 
     def _allocate(self, keys: list[bytes]) -> Array:
+        self._recent.clear()
         if (lacking := len(keys) - len(self._free)) > 0:
             size = len(self._current)
             added = max(size, lacking)

@@ -36,6 +36,9 @@ class RuntimeModel(abc.ABC):
     """False if it holds none of a request's arrays once it has answered. They may then be memory
     that the client will write its next request to."""
 
+    checks_values: bool = False
+    """True if it gives a row with NaN or infinity in its action a fault, so that no route need."""
+
     tolerance: float = 0.0
     """How far a row's action may be from the one that it would get alone."""
 

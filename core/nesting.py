@@ -9,6 +9,8 @@ from .errors import InvalidInputError, listed
 from .specs import BYTES, UNNAMED, Array, ModelSpec, Tensors
 
 _UNREAD = np.empty(0)
+_PLAIN = frozenset({np.ndarray, str, bytes, list, float, int})
+"""Leaves that are known by their type, since to ask whether one is a Mapping is slow."""
 
 
 def branches(tree: Any, prefix: str) -> Iterator[tuple[Any, str, Any]]:
@@ -22,12 +24,20 @@ def flatten(value: Any, prefix: str = UNNAMED, *, leaves: Container[str] = ()) -
 
     A tuple at one of the keys in `leaves` is itself a leaf, such as a command of three numbers.
     """
-    if not (isinstance(value, Mapping) or (isinstance(value, tuple) and prefix not in leaves)):
+    if type(value) is dict and not prefix and all(map(_is_plain_leaf, value.items())):
+        return dict(value)
+    if type(value) in _PLAIN or not (
+        isinstance(value, Mapping) or (isinstance(value, tuple) and prefix not in leaves)
+    ):
         return {prefix: value}
     found: dict[str, Any] = {}
     for _, key, item in branches(value, prefix):
         found |= flatten(item, key, leaves=leaves)
     return found
+
+
+def _is_plain_leaf(item: tuple[Any, Any]) -> bool:
+    return type(item[0]) is str and type(item[1]) in _PLAIN
 
 
 def nest(leaves: Mapping[str, Any]) -> Any:
@@ -58,8 +68,14 @@ def to_tensors(observation: Any, spec: ModelSpec, *, add_row_axis: bool) -> Tens
     read = spec.observations
     # A bare tuple is one vector, unless the model reads its items by position.
     whole = isinstance(observation, tuple) and spec.sole_key and not spec.sole_key[0].isdigit()
+    leaves = flatten(observation, leaves=[UNNAMED] if whole else read or ())
+    return leaves_to_tensors(leaves, spec, add_row_axis=add_row_axis)
+
+
+def leaves_to_tensors(leaves: Mapping[str, Any], spec: ModelSpec, *, add_row_axis: bool) -> Tensors:
+    read = spec.observations
     tensors: dict[str, Array] = {}
-    for key, value in flatten(observation, leaves=[UNNAMED] if whole else read or ()).items():
+    for key, value in leaves.items():
         if read is None or key in read or key == UNNAMED:
             tensors[key] = to_array(key, value, add_row_axis=add_row_axis)
         else:
@@ -69,6 +85,8 @@ def to_tensors(observation: Any, spec: ModelSpec, *, add_row_axis: bool) -> Tens
 
 def to_array(key: str, value: Any, *, add_row_axis: bool = False) -> Array:
     """Numbers as NumPy reads them; text and files as one byte string a row."""
+    if type(value) is np.ndarray and value.dtype.kind in "biuf":
+        return value[None] if add_row_axis else value
     items = [value] if add_row_axis else value
     if isinstance(items, np.ndarray) and items.dtype.kind in "OSU":
         items = items.tolist()

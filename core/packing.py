@@ -2,6 +2,8 @@
 and the other with text keys.
 """
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,11 +45,15 @@ def unpack(data: bytes) -> dict[Any, Any]:
 
 
 def pack_openpi(message: Any) -> bytes:
-    return msgpack.packb(message, default=_openpi_array)  # pyright: ignore[reportReturnType]
+    return _pack(message, _openpi_array)
 
 
 def pack_vla_eval(message: Any) -> bytes:
-    return msgpack.packb(message, default=_vla_eval_array)  # pyright: ignore[reportReturnType]
+    return _pack(message, _vla_eval_array)
+
+
+def _pack(message: Any, encode_array: Callable[[Any], Any]) -> bytes:
+    return msgpack.Packer(default=encode_array, buf_size=1024).pack(message)  # It grows as needed.
 
 
 def _openpi_array(value: Any) -> dict[bytes, Any]:
@@ -77,6 +83,7 @@ def _revive(item: dict[Any, Any]) -> Any:
     return item
 
 
+@functools.lru_cache(64)
 def _dtype(name: Any) -> np.dtype[Any]:
     if type(name) is not str or len(name) > 16 or (dtype := np.dtype(name)).kind not in "biufSU":
         raise InvalidInputError(f"an array must hold numbers or text, not {name!r:.40}")

@@ -75,9 +75,7 @@ class Link(abc.ABC):
     async def exchange(self, encode: Encode, num_bytes: int, timeout_s: float) -> bytes:
         """The reply to one message on a predict stream. `num_bytes` is the size of its arrays."""
         deadline = time.monotonic() + timeout_s
-        sharing = (
-            self._local is not None and MIN_REQUEST_BYTES <= num_bytes <= self._local_max_bytes
-        )
+        sharing = self._local is not None and MIN_REQUEST_BYTES <= num_bytes < self._local_max_bytes
         message = None if sharing else encode(None)
         stream, pool = self._take_stream(None if message is None else len(message))
         self._busy[stream], reply, failure = deadline, None, None

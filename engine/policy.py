@@ -25,6 +25,7 @@ MAX_PASS_BYTES = 2**28
 class Policy(RuntimeModel):
     fuses_predicts = True
     keeps_requests = False
+    checks_values = True
 
     def __init__(self, forward: Forward, plan: Plan | None, spec: ModelSpec) -> None:
         """With no plan, observations go to the model as they come, and its outputs are actions."""
@@ -164,16 +165,19 @@ class Policy(RuntimeModel):
         # Checked before the adapters, since clipping or an argmax would hide it.
         if (broken := non_finite_rows(actions)) is not None:
             actions = {key: np.nan_to_num(v, posinf=0, neginf=0) for key, v in actions.items()}
+        overflowed = None
         if self._plan and gathered:
-            actions = self._plan.actions(actions, gathered)
+            outputs, actions = actions, self._plan.actions(actions, gathered)
+            overflowed = None if actions is outputs else non_finite_rows(actions)
         adapt_s = time.perf_counter() - start - forward_s
 
         batch_rows = len(batch) if self._forward.batched else 1
         timing = Timing(0.0, adapt_s, forward_s, batch_rows)
         prediction = Prediction(actions, faults, timing, usage)
-        if broken is None:
-            return prediction
-        return with_broken_rows(prediction, broken, "the model's output holds NaN or infinity")
+        for rows, what in ((broken, "model's output"), (overflowed, "action")):
+            if rows is not None:
+                prediction = with_broken_rows(prediction, rows, f"the {what} holds NaN or infinity")
+        return prediction
 
     def _infer(self, inputs: Tensors, cells: Cells | None, batch: Batch | None) -> Outputs:
         return self._forward.run(inputs, cells)

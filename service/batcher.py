@@ -15,6 +15,7 @@ from .metrics import ModelMetrics
 
 _OWN_BATCH_ROWS = 64
 """A request this large is already an efficient pass, so it doesn't wait to see if others come."""
+_LONE_STREAK = 4
 _SMALL_ROWS = 16
 _SMALL_HEADROOM = 1.25
 """Small requests may overfill the queue by this much, so that large ones can't lock them out."""
@@ -25,7 +26,7 @@ class Batcher(RuntimeModel):
 
     def __init__(self, model: RuntimeModel, limits: Limits, metrics: ModelMetrics) -> None:
         self.spec = model.spec
-        self.wants_history = model.wants_history
+        self.wants_history, self.checks_values = model.wants_history, model.checks_values
         self._model, self._limits, self._metrics = model, limits, metrics
         # No method of this object, or the cycle would keep a replaced model's weights in memory.
         self._passes = _Passes(model, metrics)
@@ -35,7 +36,7 @@ class Batcher(RuntimeModel):
         )
         self.pending_rows = 0
         """Accepted and not yet answered."""
-        self._pending_bytes = 0
+        self._pending_bytes = self._last_caller = self._streak = 0
 
     def for_spaces(self, spaces: Spaces) -> RuntimeModel:
         model = self._model.for_spaces(spaces)
@@ -53,7 +54,7 @@ class Batcher(RuntimeModel):
             if not self._model.fuses_predicts:
                 return await self._passes.run_alone(request)
             self._queues.rotate()
-            if num_rows >= _OWN_BATCH_ROWS:
+            if num_rows >= _OWN_BATCH_ROWS or self._is_lone_caller():
                 return await self._queues[0].lead(request)
             return await self._queues[0].submit(request)
         finally:
@@ -68,6 +69,13 @@ class Batcher(RuntimeModel):
         async with asyncio.timeout(timeout_s):
             await self._flush()
             await self._model.release_adapter(timeout_s)
+
+    def _is_lone_caller(self) -> bool:
+        """Whether this task also made the last few requests, so that none is likely to join it."""
+        caller = id(asyncio.current_task())
+        self._streak = self._streak + 1 if caller == self._last_caller else 0
+        self._last_caller = caller
+        return self._streak >= _LONE_STREAK
 
     async def _flush(self) -> None:
         for queue in tuple(self._queues):

@@ -20,7 +20,7 @@ from .deadline import Deadlines
 from .limits import Limits
 from .metrics import CANCELLED, OK, Metrics, ModelMetrics, outcome_of
 from .registry import Entry, Registry
-from .routes import RELEASE_TIMEOUT_S, ServedRoute
+from .routes import RELEASE_TIMEOUT_S, Follows, ServedRoute
 
 log = structlog.get_logger()
 
@@ -60,7 +60,12 @@ class Dispatch:
             raise OverloadedError("the server is shutting down", 1000)
 
     def resolve(
-        self, alias: str | None, spaces: Spaces, playback: Playback, *, pin: bool = False
+        self,
+        alias: str | None,
+        spaces: Spaces,
+        playback: Playback,
+        *,
+        follows: Follows = lambda old, new: True,
     ) -> tuple[str, ServedRoute]:
         """Opens a route, and gives its id, which is a secret."""
         self.check_ready()
@@ -68,7 +73,9 @@ class Dispatch:
             raise OverloadedError(
                 f"max-routes is {self.limits.max_routes:,}, and all are open", 1000
             )
-        route = ServedRoute(self.registry.find(alias), spaces, playback, self._budget, pin=pin)
+        route = ServedRoute(
+            self.registry.find(alias), spaces, playback, self._budget, follows=follows
+        )
         route_id = secrets.token_urlsafe(16)
         self._routes[route_id] = route
         return route_id, route

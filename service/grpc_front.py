@@ -138,8 +138,9 @@ class GrpcFront:
             prefetch=message.prefetch,
             ensemble=message.ensemble if message.HasField("ensemble") else None,
         )
+        pinned = message.pin_version
         route_id, route = self._dispatch.resolve(
-            message.model, spaces, playback, pin=message.pin_version
+            message.model, spaces, playback, follows=lambda old, new: not pinned
         )
         return pb.ResolveResponse(
             route_id=route_id,

@@ -1,7 +1,9 @@
 """A client's route on the server, which can outlive the model that it was resolved to."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 import structlog
@@ -18,6 +20,9 @@ log = structlog.get_logger()
 
 RELEASE_TIMEOUT_S = 1.0
 
+Follows: TypeAlias = Callable[[ModelSpec, ModelSpec], bool]
+"""From a route's spec and a new version's, whether the route may move on to that."""
+
 
 @dataclass(frozen=True, eq=False)
 class _Leg:
@@ -30,13 +35,24 @@ class _Leg:
 class ServedRoute:
     """After a replacement, running episodes finish on their version and new ones use the new one.
 
-    A route stays on its version if it is pinned, or if the new one isn't what the client agreed to.
+    A route stays on its version if `follows` says so, or if the new one isn't what the client agreed to.
     """
 
     def __init__(
-        self, entry: Entry, spaces: Spaces, playback: Playback, budget: EpisodeBudget, *, pin: bool
+        self,
+        entry: Entry,
+        spaces: Spaces,
+        playback: Playback,
+        budget: EpisodeBudget,
+        *,
+        follows: Follows,
     ) -> None:
-        self._spaces, self._playback, self._budget, self._pin = spaces, playback, budget, pin
+        self._spaces, self._playback, self._budget, self._follows = (
+            spaces,
+            playback,
+            budget,
+            follows,
+        )
         self._seen: Entry | None = entry
         self._legs = [self._open(entry)]  # New episodes start on the last.
         self.alias = entry.alias
@@ -60,7 +76,7 @@ class ServedRoute:
     def follow(self, entry: Entry) -> None:
         """Starts new episodes on the alias's new model, if it can."""
         self._seen = entry
-        if self._pin:
+        if not self._follows(self.spec, entry.model.spec):
             return
         try:
             leg = self._open(entry)
@@ -129,5 +145,4 @@ def _interface(route: Route | ServedRoute) -> object:
 
     history = route.wants_history and (spec.history_rows or -1)
     flags = (spec.seeded, spec.reads_previous_action, spec.ensemble, history)
-    memory = (spec.stateful, spec.reads_step)  # An openpi client may not mark its episodes.
-    return layout(spec.observations), layout(spec.actions), spec.chunk, spec.horizon, flags, memory
+    return layout(spec.observations), layout(spec.actions), spec.chunk, spec.horizon, flags

@@ -10,7 +10,7 @@ from ..adapters.stepper import Stepper
 from ..core.errors import InvalidInputError, MotorpoolError, RouteLostError, TooLargeError
 from ..core.ids import new_episode_ids
 from ..core.model import RuntimeModel
-from ..core.nesting import flatten, nest, renamed, to_tensors
+from ..core.nesting import flatten, leaves_to_tensors, nest, renamed
 from ..core.packing import ImageFile, unpack
 from ..core.rows import Prediction, PredictRequest
 from ..core.scheduling import OnLoop
@@ -18,7 +18,6 @@ from ..core.specs import UNNAMED, Array, ModelSpec, Playback, Spaces, Tensors
 from .dispatch import Dispatch
 
 _ONE = np.ones(1, bool)
-_STEP_ZERO = np.zeros(1, np.int64)
 
 
 class _OnDispatch(RuntimeModel):
@@ -26,7 +25,7 @@ class _OnDispatch(RuntimeModel):
 
     def __init__(self, dispatch: Dispatch, alias: str | None) -> None:
         self._dispatch = dispatch
-        self._id, route = dispatch.resolve(alias, Spaces(), Playback())
+        self._id, route = dispatch.resolve(alias, Spaces(), Playback(), follows=_needs_no_more)
         self.spec, self.wants_history = route.spec, route.wants_history
         self.lost = False
 
@@ -74,7 +73,7 @@ class Session:
                 leaves = renamed(leaves, self._renames)
             if ImageFile in map(type, leaves.values()):
                 leaves |= await _opened(leaves, spec, self._dispatch.limits.max_message_bytes)
-            return to_tensors(leaves, spec, add_row_axis=True)
+            return leaves_to_tensors(leaves, spec, add_row_axis=True)
         except RecursionError:
             raise self.refused(InvalidInputError("the observation is nested too deeply")) from None
         except MotorpoolError as error:
@@ -87,7 +86,7 @@ class Session:
         # The step only counts requests, so that a sampling policy's noise differs at each.
         episode, step = self._lone_rows[row]
         self._lone_rows[row] = episode, step + 1
-        request = PredictRequest(episode, _STEP_ZERO + step, observations)
+        request = PredictRequest(episode, np.array([step]), observations)
         try:
             prediction = await self._open().predict(request)
         except RouteLostError:  # It expired while the client was silent.
@@ -148,6 +147,11 @@ def needs_episodes(spec: ModelSpec) -> str | None:
     if spec.reads_step:
         return "it reads the step"
     return None if spec.ensemble is None else "its chunks are ensembled"
+
+
+def _needs_no_more(old: ModelSpec, new: ModelSpec) -> bool:
+    """A client that was let in without marking its episodes must not be moved to such a policy."""
+    return needs_episodes(old) is not None or needs_episodes(new) is None
 
 
 async def _opened(leaves: dict[str, Any], spec: ModelSpec, max_bytes: int) -> dict[str, Any]:

@@ -412,3 +412,14 @@ def test_a_rollout_over_the_openpi_wire_equals_one_in_process(tmp_path):
         assert "'obs' is missing" in wrong
     assert "no openpi server answers" in motorpool(*hosted, code=1)
     assert outcomes(tmp_path / "hosted") == outcomes(tmp_path / "local")
+
+
+def test_a_stock_client_is_not_moved_to_a_version_that_needs_episodes(models):
+    admin, message = {"MOTORPOOL_ADMIN_TOKEN": "admin"}, {"obs": np.ones(4)}
+    arguments = (f"walk={models / 'mlp.onnx'}", *FRONTS, "--models-dir", models)
+    with Server(*arguments, env=admin) as server, openpi(server.openpi) as client:
+        before = client.ask(message)["actions"]
+        motorpool("load", "walk=lstm.onnx", "--replace", "--server", server.address, env=admin)
+        np.testing.assert_array_equal(client.ask(message)["actions"], before)
+        with openpi(server.openpi) as late:
+            assert "recurrent" in late.ask(message)

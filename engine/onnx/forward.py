@@ -17,7 +17,7 @@ from ..loading import HEAVY_BYTES, DeviceChoice, parse_device
 from .devices import CPU, choose_device, pass_threads
 from .graph import Graph
 from .preparation import Prepared, prepare
-from .state import StatePools
+from .state import DevicePools, HostPools
 
 if TYPE_CHECKING:
     from .staging import DevicePixels, PinnedBuffers
@@ -42,11 +42,6 @@ class OnnxForward(Forward):
         self._session, self._roles, self._row_s = prepared.session, prepared.roles, prepared.row_s
         self._ports = [port for port in prepared.ports if port.name not in self._roles.state]
         state = [port for port in prepared.ports if port.name in self._roles.state]
-        self._pools = StatePools(state, device) if state else None
-        self._on_device = dict.fromkeys(self._roles.state.values())
-        self._to_host = [
-            name for name in self._roles.actions.values() if name not in self._on_device
-        ]
         self._shapes = {
             key: (-1, self.signature.chunk, *(size or 1 for size in spec.shape))
             for key, spec in self.signature.outputs.items()
@@ -56,11 +51,17 @@ class OnnxForward(Forward):
         self.options = options - {"graphs"} if heavy or not self.batched else options
         self.tolerance, self._device = 0.0 if device is CPU else device.tolerance, device
         on_cpu = device is CPU and not self.options & {"pinned", "graphs"}
+        self._pools = None
+        if state:
+            self._pools = HostPools(state) if on_cpu else DevicePools(state, device)
+        self._on_device = dict.fromkeys(() if on_cpu else self._roles.state.values())
+        self._to_host = [name for name in self._roles.outputs if name not in self._on_device]
         self._row_threads = threads if on_cpu and not heavy else 1
         # A pass that is split over every core leaves the loop none to run on in any case.
         self.max_inline_s = 0.004 if self._row_threads == usable_cpus() else 0.001
         self._helpers = ThreadPoolExecutor(threads, thread_name_prefix="rows")
-        self._slice_rows = _HEAVY_SLICE_ROWS if heavy else _SLICE_ROWS
+        tiny = self._row_s * _SLICE_ROWS < 2 * _MIN_THREAD_S  # A slice's overhead would show.
+        self._slice_rows = _HEAVY_SLICE_ROWS if heavy else _SLICE_ROWS * (1 + tiny)
         if not on_cpu:
             self._slice_rows = _HEAVY_GPU_SLICE_ROWS if heavy else _GPU_SLICE_ROWS
         if not self.batched:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -43,9 +44,22 @@ class Port:
         """Lays [rows, *row_shape] out for the graph. With no batch axis there must be one row."""
         if self.batch_axis is None:
             return rows.reshape(self.shape)
-        return (
-            np.ascontiguousarray(np.moveaxis(rows, 0, self.batch_axis)) if self.batch_axis else rows
-        )
+        return np.ascontiguousarray(rows.transpose(self._order)) if self.batch_axis else rows
+
+    def to_rows(self, values: Array) -> Array:
+        """Undoes `from_rows`."""
+        if self.batch_axis is None:
+            return values[None]
+        return values.transpose(self._inverse_order) if self.batch_axis else values
+
+    @cached_property
+    def _order(self) -> list[int]:
+        axis = self.batch_axis or 0
+        return [*range(1, axis + 1), 0, *range(axis + 1, len(self.shape))]
+
+    @cached_property
+    def _inverse_order(self) -> list[int]:
+        return np.argsort(self._order).tolist()
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,4 @@
-"""Recurrent state in pools that stay on the device.
-
-Two small graphs move it: one gathers cells into the layout that the model takes, and one scatters
-the model's new state back, with each pool bound as both its input and its output.
-"""
+"""Recurrent state, in pools that are where the model is."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,12 +9,41 @@ import onnxruntime as ort
 from onnx import helper
 
 from ...core.episodes import grown
+from ...core.replies import non_finite_rows
 from ...core.specs import Array
 from .devices import Device, Session
 from .graph import Port
 
 
-class StatePools:
+class HostPools:
+    """As DevicePools, in arrays, which spares a small model two more runs and their bindings."""
+
+    def __init__(self, ports: Sequence[Port]) -> None:
+        self._pools = {port: np.zeros((2, *port.row_shape), port.dtype) for port in ports}
+
+    def reserve(self, capacity: int) -> None:
+        for port, pool in self._pools.items():
+            if capacity > len(pool):
+                self._pools[port] = grown(pool, capacity)
+
+    def read(self, cells: Array) -> dict[str, Any]:
+        return {
+            port.name: port.from_rows(pool.take(cells, 0)) for port, pool in self._pools.items()
+        }
+
+    def write(self, cells: Array, state: Mapping[str, Any]) -> Array:
+        rows = {port.name: port.to_rows(state[port.name]) for port in self._pools}
+        for port, pool in self._pools.items():
+            pool[cells] = rows[port.name]
+        broken = non_finite_rows(rows)
+        return np.zeros(len(cells), bool) if broken is None else broken
+
+
+class DevicePools:
+    """Two small graphs move the state: one gathers cells into the layout that the model takes, and
+    one scatters the new state back, with each pool bound as both its input and its output.
+    """
+
     def __init__(self, ports: Sequence[Port], device: Device) -> None:
         self._device = device
         self._names = [port.name for port in ports]
