@@ -191,7 +191,7 @@ class Guard(Table, frozen=True, kw_only=True):
     low: Numbers = -inf
     high: Numbers = inf
     max_change: Numbers = inf
-    budget: Annotated[int, Meta(ge=0, le=4096)] = 32
+    budget: Annotated[int, Meta(ge=0, le=2**16)] = 1024
 
 
 class Denoiser(Table, frozen=True, kw_only=True):

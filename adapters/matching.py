@@ -99,7 +99,10 @@ def _observation_problems(spec: ModelSpec, spaces: Spaces) -> Iterator[str]:
             if wanted.optional:
                 check_spelling(key, spaces.observations.keys() - spec.observations.keys())
             else:
-                yield f"the env has no observation {key!r}; policy.toml can name another in `from`"
+                yield (
+                    f"the env has no observation {key!r}; policy.toml can name another in `from`, "
+                    "and a rollout in --rename"
+                )
         elif not wanted.fits(given.shape) and not (wanted.image and given.dtype.hasobject):
             yield f"observation {key!r} must be {wanted}, but the env's is {given}"
         elif reason := type_mismatch(given.dtype, wanted):

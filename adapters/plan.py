@@ -58,7 +58,11 @@ class Plan:
         if (manifest.horizon or 1) > signature.chunk:
             raise PolicyError(
                 f"horizon: {manifest.horizon} is more than the model's chunk of {signature.chunk}. "
-                "If the output's first axis is a chunk, set [action] chunk = true"
+                + (
+                    "That is [tokens] frames"
+                    if manifest.tokens
+                    else "If the output's first axis is a chunk, set [action] chunk = true"
+                )
             )
 
         self._defaults = sources.defaults

@@ -43,17 +43,6 @@ class PredictOptions(ServerOptions):
     """With auto, predicts to a server on this machine take its Unix socket."""
 
 
-@Parameter(name="*", group="For an openpi server")
-@dataclass(frozen=True, kw_only=True)
-class OpenpiOptions:
-    rename: tuple[str, ...] = ()
-    """OURS=THEIRS: its name for one of the env's keys. A bare array's is observation/state."""
-    prompt: str | None = None
-    """Text to send as `prompt`."""
-    nested: bool = False
-    """Send the key a/b as a map within a map."""
-
-
 @Parameter(name="*", group="Envs")
 @dataclass(frozen=True, kw_only=True)
 class EnvOptions:
@@ -83,13 +72,6 @@ class EnvOptions:
 
 def default_alias(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.-]", "_", name).lstrip(".-")[:64] or "policy"
-
-
-def renames(pairs: Sequence[str]) -> dict[str, str]:
-    names = dict(pair.split("=") for pair in pairs if pair.count("=") == 1)
-    if len(names) < len(pairs) or "" in names.values():
-        raise InvalidInputError(f"--rename takes OLD=NEW, each OLD once, not {' '.join(pairs)!r}")
-    return names
 
 
 def _keyword(text: str) -> tuple[str, Any]:

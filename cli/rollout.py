@@ -17,12 +17,12 @@ from ..driver.rollout.launchers import Launcher
 from ..driver.rollout.policies import Local, PolicySource, Served
 from ..engine import DeviceChoice, load_policy
 from ..engine.loading import is_light
-from .options import EnvOptions, OpenpiOptions, PredictOptions, renames
+from .options import EnvOptions, PredictOptions
 from .progress import Display
 
 _Cluster = Parameter(group="On a cluster")
 _SETTINGS, _ENVS, _SERVER = Settings(), EnvOptions(), PredictOptions()
-_OPENPI, _OPENPI_SCHEMES = OpenpiOptions(), ("ws://", "wss://")
+_OPENPI_SCHEMES = ("ws://", "wss://")
 
 
 def rollout(
@@ -32,7 +32,7 @@ def rollout(
     device: DeviceChoice = "auto",
     env_options: EnvOptions = _ENVS,
     server: PredictOptions = _SERVER,
-    openpi: OpenpiOptions = _OPENPI,
+    nested: bool = False,
     ray: Annotated[str | None, _Cluster] = None,
     replicas: Annotated[int | None, _Cluster] = None,
 ) -> None:
@@ -47,6 +47,8 @@ def rollout(
         openpi server's ws://HOST:PORT.
     device
         Where to run a local policy: auto, cpu or cuda.
+    nested
+        Send an openpi server the key a/b as a map within a map.
     ray
         Run the workers as actors on the Ray cluster at this address.
     replicas
@@ -58,13 +60,13 @@ def rollout(
         raise InvalidInputError(
             "--replicas is 1 or more, with --ray and a policy that isn't served yet"
         )
-    if openpi != _OPENPI and not policy.startswith(_OPENPI_SCHEMES):
-        raise InvalidInputError("--rename, --prompt and --nested are for a ws:// policy")
+    if nested and not policy.startswith(_OPENPI_SCHEMES):
+        raise InvalidInputError("--nested is for a ws:// policy")
     tasks, launcher = env_options.tasks(envs), None if ray is None else _cluster(ray)
     with contextlib.ExitStack() as stack:
         source: PolicySource
         if policy.startswith(_OPENPI_SCHEMES):
-            source = _hosted(policy, server, openpi)
+            source = _hosted(policy, server, nested=nested)
         elif is_url(policy):
             source = Served(policy, server.endpoint(policy))
         elif replicas is not None:
@@ -85,7 +87,7 @@ def rollout(
         sys.exit(1)
 
 
-def _hosted(url: str, server: PredictOptions, options: OpenpiOptions) -> PolicySource:
+def _hosted(url: str, server: PredictOptions, *, nested: bool) -> PolicySource:
     try:
         from ..driver.openpi import Hosted, OpenpiEndpoint
     except ModuleNotFoundError:
@@ -102,9 +104,7 @@ def _hosted(url: str, server: PredictOptions, options: OpenpiOptions) -> PolicyS
         tls_ca=server.tls_ca,
         timeout_s=server.timeout_s,
         reconnect_s=server.reconnect_s,
-        renames=renames(options.rename),
-        prompt=options.prompt,
-        nested=options.nested,
+        nested=nested,
     )
     return Hosted(url, endpoint)
 

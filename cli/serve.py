@@ -7,12 +7,13 @@ from cyclopts import Parameter
 
 from ..core import loops
 from ..core.errors import InvalidInputError, nearest
+from ..core.nesting import parse_renames
 from ..core.tokens import ADMIN_TOKEN_VARIABLE, TOKEN_VARIABLE, read_tokens
 from ..engine import DeviceChoice, load_policy
 from ..engine.loading import needing_extra, parse_device
 from ..service.limits import Limits
 from ..service.security import Address, Security, Tls
-from .options import default_alias, renames
+from .options import default_alias
 
 _Secure = Parameter(group="Security")
 _Wires = Parameter(group="Other clients")
@@ -95,7 +96,7 @@ def serve(
         vla_eval=None if vla_eval is None else server.Port.parse(vla_eval),
         openpi_episodes=openpi_episodes,
         openpi_metadata=openpi_metadata and read_json(openpi_metadata),
-        renames=renames(rename),
+        renames=parse_renames(rename),
         limits=limits,
         security=Security(
             tokens=frozenset(read_tokens(token_file, TOKEN_VARIABLE)),

@@ -1,6 +1,6 @@
 """Between the nested values that envs use and the flat, named tensors that models use."""
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -52,6 +52,13 @@ def nest(leaves: Mapping[str, Any]) -> Any:
             branch = branch.setdefault(parent, {})
         branch[name] = leaf
     return root
+
+
+def parse_renames(pairs: Sequence[str]) -> dict[str, str]:
+    names = dict(pair.split("=") for pair in pairs if pair.count("=") == 1)
+    if len(names) < len(pairs) or "" in names.values():
+        raise InvalidInputError(f"--rename takes OLD=NEW, each OLD once, not {' '.join(pairs)!r}")
+    return names
 
 
 def renamed(leaves: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:

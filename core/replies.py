@@ -61,4 +61,6 @@ def check_layout(prediction: Prediction, num_rows: int, specs: Specs | None, fra
             raise BrokenReplyError(
                 f"expected {num_rows} rows of at least {frames} frames of {spec or 'numbers'}, "
                 f"but the model gave {describe(values.dtype, shape)}"
+                + ". The horizon may be too long"
+                * (len(shape) > 1 and shape[1] < frames)
             )

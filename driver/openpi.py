@@ -3,7 +3,6 @@
 import asyncio
 import ssl
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -21,7 +20,6 @@ from ..core.errors import (
     UnauthenticatedError,
     UnreachableError,
     listed,
-    nearest,
 )
 from ..core.model import RuntimeModel
 from ..core.nesting import nest, renamed
@@ -31,7 +29,7 @@ from ..core.specs import BYTES, UNNAMED, Array, ModelSpec, Playback, Spaces
 from ..core.websocket import WebSocket
 from .rollout.policies import PolicySource, patiently
 
-_BARE_KEY = "observation/state"
+_NAMES = {UNNAMED: "observation/state"}
 _MAX_REPLY_BYTES = 2**27
 
 
@@ -42,9 +40,6 @@ class OpenpiEndpoint:
     tls_ca: Path | None = None
     timeout_s: float = 60.0
     reconnect_s: float = 10.0
-    renames: Mapping[str, str] = field(default_factory=dict[str, str])
-    """The server's key for each of the env's that differs."""
-    prompt: str | None = None
     nested: bool = False
     """Send "a/b" as a map within a map, rather than as one key."""
 
@@ -55,15 +50,8 @@ class OpenpiModel(RuntimeModel):
     """
 
     def __init__(self, endpoint: OpenpiEndpoint, spaces: Spaces) -> None:
-        # A run is resumed only with the same source, and these all decide its results.
-        source = f"{endpoint.url} {[endpoint.prompt, sorted(endpoint.renames.items())]}"
-        self.spec = ModelSpec(
-            stateful=False, seeded=False, reproducible=False, findings={"source": source}
-        )
-        if unknown := endpoint.renames.keys() - (keys := spaces.observations or endpoint.renames):
-            key = min(unknown)
-            raise InvalidInputError(f"--rename: the env has no key {key!r}: {nearest(key, keys)}")
-        self._endpoint, self._names = endpoint, {UNNAMED: _BARE_KEY, **endpoint.renames}
+        self._endpoint, findings = endpoint, {"source": endpoint.url}
+        self.spec = ModelSpec(stateful=False, seeded=False, reproducible=False, findings=findings)
         self._frame_axes = next((len(s.shape) for s in (spaces.actions or {}).values()), 1)
         self._sockets: dict[bytes, WebSocket] = {}
         self._tls = None
@@ -119,6 +107,10 @@ class OpenpiModel(RuntimeModel):
                 except BaseException:
                     socket.close()
                     raise
+        except TimeoutError:
+            raise UnreachableError(
+                f"{url} sent no greeting in time, as openpi's server does"
+            ) from None
         except (OSError, ValueError, picows.WSError) as error:
             if getattr(getattr(error, "response", None), "status", None) in (401, 403):
                 raise UnauthenticatedError(f"{url} needs a valid API key") from None
@@ -151,10 +143,8 @@ class OpenpiModel(RuntimeModel):
     def _message(self, request: PredictRequest, row: int) -> bytes:
         leaves = {
             key: values[row].decode() if values.dtype == BYTES else values[row]
-            for key, values in renamed(request.observations, self._names).items()
+            for key, values in renamed(request.observations, _NAMES).items()
         }
-        if self._endpoint.prompt is not None:
-            leaves["prompt"] = self._endpoint.prompt
         return pack_openpi(nest(leaves) if self._endpoint.nested else leaves)
 
     def _chunk(self, data: bytes) -> Array:

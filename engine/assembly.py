@@ -58,7 +58,12 @@ def load_bundle(
             policy.warm_up([1, 2])
     if PAIRS in profile.files:
         pairs = Pairs.load(bundle.folder / PAIRS)
-        found = {"count": len(pairs.steps), "difference": pairs.verify(policy, profile)}
+        try:
+            found = {"count": len(pairs.steps), "difference": pairs.verify(policy, profile)}
+        except PolicyError as error:
+            lossy = LOSSY_OPTIONS.intersection(policy.spec.findings["options"])
+            hint = f". Run it without +{min(lossy, default='')}, or raise [profile] atol"
+            raise PolicyError(f"{error}{hint * bool(lossy)}") from None
         policy.spec = replace(policy.spec, findings={**policy.spec.findings, "pairs": found})
     return policy, profile
 
@@ -155,7 +160,10 @@ def _load_factory(name: str) -> RuntimeModel:
         return model
     forward = PythonForward(model, Manifest(model=name))
     findings = {"source": name, **forward.findings}
-    return Policy(forward, None, ModelSpec(stateful=False, seeded=False, findings=findings))
+    if type(horizon := getattr(model, "horizon", 1)) is not int or horizon < 1:
+        raise PolicyError(f"{name}: the callable's horizon must be a number of frames")
+    spec = ModelSpec(horizon=horizon, stateful=False, seeded=False, findings=findings)
+    return Policy(forward, None, spec)
 
 
 def _make(name: str, folder: Path, *also_allowed: type) -> Any:

@@ -29,7 +29,7 @@ from .ws_session import Episode, Session, named, needs_episodes
 _INTERNAL_ERROR = 1011
 _METADATA = {"batch_inference": True, "max_batch_size": MAX_LIST_ITEMS}
 _SPARE_EPISODES = 8
-_MAX_ENDED = 2**16
+_MAX_BEGUN = 2**16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +68,7 @@ class OpenpiFront(WebSocketFront):
         """Raises UnsupportedError if no served model could be served here."""
         super().__init__(dispatch, security, alias, renames)
         self._settings = settings
+        self._begun: OrderedDict[Hashable, None] = OrderedDict()
         self._hello = pack_openpi(_METADATA if settings.metadata is None else settings.metadata)
         specs = [e.model.spec for e in dispatch.registry.entries() if alias in (None, e.alias)]
         if specs and all(map(needs_episodes, specs)):
@@ -75,7 +76,7 @@ class OpenpiFront(WebSocketFront):
 
     async def converse(self, socket: WebSocket, session: Session) -> None:
         socket.send(self._hello)
-        client = _Client(session, self._settings)
+        client = _Client(session, self._settings, self._begun)
         while (data := await socket.receive()) is not None:
             try:
                 if (reply := await client.answer(data)) is not None:
@@ -88,15 +89,18 @@ class OpenpiFront(WebSocketFront):
 
 
 class _Client:
-    def __init__(self, session: Session, settings: OpenpiSettings) -> None:
-        self._session, self._settings = session, settings
+    def __init__(
+        self, session: Session, settings: OpenpiSettings, begun: OrderedDict[Hashable, None]
+    ) -> None:
+        """`begun` has the latest ids, of all the port's clients, that no reset has ended."""
+        self._session, self._settings, self._begun = session, settings, begun
+        self._just_reset = False
         self._behavior = settings.episodes == "behavior"
         self._id_key = {"roboarena": "session_id"}.get(marks := settings.episodes or "")
         self._id_is_required = marks.startswith("key:")
         if self._id_is_required:
             self._id_key = marks.removeprefix("key:")
         self._episodes: OrderedDict[Hashable, Episode] = OrderedDict()
-        self._ended: OrderedDict[Hashable, None] = OrderedDict()
         self._max_episodes = _SPARE_EPISODES
 
     async def answer(self, data: bytes | str) -> bytes | str | None:
@@ -114,8 +118,8 @@ class _Client:
             reply = await self._infer(message, self._episode_of(message), 0)
         else:
             reply = {"batch": await self._infer_batch(batch)}
-        if len(self._episodes) > self._max_episodes:
-            await self._end_the_oldest()
+        while len(self._episodes) > self._max_episodes:  # No dialect says when an id has ended.
+            await self._episodes.popitem(last=False)[1].end()
         reply["server_timing"] = {"infer_ms": (time.perf_counter() - start) * 1000}
         return pack_openpi(reply)
 
@@ -153,12 +157,8 @@ class _Client:
             if not self._behavior:
                 return None
         key = self._id_of(message)
-        if key in self._ended:
-            raise self._session.refused(
-                EpisodeLostError(f"the episode {key!r:.80} was idle while too many others began")
-            )
         if key not in self._episodes:
-            self._episodes[key] = self._session.begin()
+            self._begin(key)
         self._episodes.move_to_end(key)
         return self._episodes[key]
 
@@ -175,18 +175,25 @@ class _Client:
             )
         return key
 
-    async def _reset(self) -> None:
-        while self._episodes:
-            await self._episodes.popitem()[1].end()
-        self._ended.clear()
+    def _begin(self, key: Hashable) -> None:
+        if key in self._begun and not self._just_reset and needs_episodes(self._session.spec):
+            raise self._session.refused(
+                EpisodeLostError(
+                    f"the episode {key!r:.80} began on another connection, or was idle while too "
+                    "many others began. Each episode needs an id that has never been used"
+                )
+            )
+        self._episodes[key], self._just_reset = self._session.begin(), False
+        if key is not None:
+            self._begun[key] = None
+        if len(self._begun) > _MAX_BEGUN:
+            self._begun.popitem(last=False)
 
-    async def _end_the_oldest(self) -> None:
-        """No dialect says when an id's episode has ended."""
-        while len(self._episodes) > self._max_episodes:
-            key, episode = self._episodes.popitem(last=False)
-            self._ended[key] = None
-            if len(self._ended) > _MAX_ENDED:
-                self._ended.popitem(last=False)
+    async def _reset(self) -> None:
+        self._just_reset = True
+        while self._episodes:
+            key, episode = self._episodes.popitem()
+            self._begun.pop(key, None)
             await episode.end()
 
     def _invalid(self, problem: str) -> MotorpoolError:

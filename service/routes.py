@@ -35,7 +35,7 @@ class _Leg:
 class ServedRoute:
     """After a replacement, running episodes finish on their version and new ones use the new one.
 
-    A route stays on its version if `follows` says so, or if the new one isn't what the client agreed to.
+    A route stays on its version if `follows` says so, or if the new one isn't what was agreed.
     """
 
     def __init__(

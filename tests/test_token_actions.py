@@ -5,6 +5,7 @@ import io
 import re
 from concurrent.futures import ThreadPoolExecutor
 
+import gymnasium
 import numpy as np
 import PIL.Image
 import pytest
@@ -25,8 +26,9 @@ from motorpool.engine.text.tokenizer import Tokenizer
 from motorpool.engine.vla.codes import make_code
 
 from .support import checkpoints, vocabularies
-from .support.local import play
+from .support.local import connection, play
 from .support.processes import Server, motorpool
+from .support.runs import outcomes
 
 BINS = """
 [tokens]
@@ -355,3 +357,24 @@ def test_a_token_policy_is_sealed_with_pairs_that_hold_text(tmp_path):
     np.savez(tmp_path / "ours.npz", action=play(load_policy(folder), seen), **arrays)
     motorpool("record", folder, "--pairs", tmp_path / "ours.npz")
     assert re.search(r"pairs +3 replayed", motorpool("inspect", folder))
+
+
+def test_a_rollout_gives_the_instruction_and_renames_the_envs_keys(tmp_path):
+    one = "[tokens]\nframes = 3\nsize = 1\nbins = [240, 200]"
+    folder = bundle(tmp_path / "policy", INSTRUCTION, STEPS.format("slide"), one)
+    command = ("rollout", "Pendulum-v1", "--policy", folder, "--horizon", 2, "--max-steps", 7)
+    command += ("--episodes", 1, "--rename", "=arm", "--out", tmp_path / "run")
+    assert "no observation 'task'" in motorpool(*command, "--prompt", "swing", code=1)
+    motorpool(*command, "--prompt", "swing", "--rename", "prompt=task")
+    assert "was swing" in motorpool(*command, "--prompt", "hang", "--rename", "prompt=task", code=1)
+
+    async def plain_return():
+        env, total = gymnasium.make("Pendulum-v1"), 0.0
+        arm, _ = env.reset(seed=0)
+        async with connection(load_policy(folder), horizon=2).episode() as episode:
+            for _ in range(7):
+                arm, reward, *_ = env.step(await episode.act({"task": "swing", "arm": arm}))
+                total += float(reward)
+        return total
+
+    assert outcomes(tmp_path / "run")[0]["return"] == asyncio.run(plain_return())

@@ -160,8 +160,8 @@ def test_declared_episodes_get_the_actions_that_they_would_alone(policies, marks
                         client.send(pack_openpi({"reset": True}))
                     marked = {
                         "endpoint": "infer",
-                        "session_id": f"s{episode // 2}",
-                        "episode": np.int64(episode),
+                        "session_id": f"{alias}{episode // 2}",
+                        "episode": np.int64(episode + 10 * len(alias)),
                     }
                     observations = seen(policies[alias], 8, episode)
                     replies = [client.ask({"obs": o, **marked}) for o in observations]
@@ -206,7 +206,9 @@ def test_an_arena_batch_keeps_episodes_apart_by_their_ids(policies):
                 client.ask({"obs": episodes[0][0], "id": other})
             assert server.metric("live_episodes") == 14
             assert client.ask({"obs": episodes[0][0], "id": 0}).startswith("episode_lost")
-        for message in ({"obs": episodes[0][0]}, {"batch": [{"obs": episodes[0][0], "id": 1}] * 2}):
+        with openpi(f"{server.openpi}/lstm") as again:
+            assert "another connection" in again.ask({"obs": episodes[0][0], "id": 119})
+        for message in ({"obs": episodes[0][0]}, {"batch": [{"obs": episodes[0][0], "id": 9}] * 2}):
             with openpi(f"{server.openpi}/lstm") as client:
                 assert client.ask(message).startswith("invalid_input")
 

@@ -29,7 +29,8 @@ class Ledger:
         if planned > MAX_EPISODES:
             raise InvalidInputError(f"a run may have {MAX_EPISODES:,} episodes, not {planned:,}")
         plan = {"tasks": described, **{key: getattr(settings, key) for key in _DECIDING_SETTINGS}}
-        plan["compress"] = compress
+        plan |= {"compress": compress, "prompt": settings.prompt}
+        plan["rename"] = sorted(settings.rename) or None
         self._policy, self._settings = policy, settings
         self.header: dict[str, Any] = {
             "episodes": planned,

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ...core.errors import InvalidInputError
+from ...core.nesting import parse_renames
 from ...core.specs import Playback
 
 VIDEO_CHOICE = re.compile(r"(?P<kind>first|failures)(:(?P<count>\d+))?|\d+(, ?\d+)*")
@@ -55,6 +56,11 @@ class Settings:
     ensemble: float | None = None
     """Average overlapping chunks as ACT does, with this decay (ACT uses 0.01)."""
 
+    rename: tuple[str, ...] = ()
+    """OURS=THEIRS: the policy's name for one of the env's observation keys."""
+    prompt: str | None = None
+    """An instruction, as the observation `prompt`."""
+
     max_steps: int | None = None
     """Truncate each episode after this many steps."""
     max_episode_s: float | None = None
@@ -86,7 +92,7 @@ class Settings:
             )
         if self.out is None and (self.video or self.trajectories):
             raise InvalidInputError("videos and trajectories need a folder, in --out")
-        _ = self.playback
+        _ = self.playback, parse_renames(self.rename)
 
     @property
     def playback(self) -> Playback:

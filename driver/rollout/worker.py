@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from ...core.errors import MotorpoolError
 from ...core.machine import usable_cpus
 from ...core.model import RuntimeModel
+from ...core.nesting import parse_renames
 from ...core.specs import Array, Spaces
 from ..spaces import to_specs
 from .envs import Envs
@@ -19,6 +20,7 @@ from .journal import Journal, TimedModel
 from .making import code_hash, make_envs
 from .messages import Job, Opened, Report
 from .recorders import prepare_to_render
+from .renaming import Renaming
 
 RELEASE_TIMEOUT_S = 2.0
 _LIBRARIES = ("numpy", "gymnasium", "mujoco", "onnxruntime", "torch", "jax")
@@ -83,9 +85,11 @@ class Worker(Handle):
         envs = make_envs(job.tasks[task], lanes, flexible=job.flexible, render=job.render)
         self._groups = [envs]
         spaces = Spaces(to_specs(envs.observation_space), to_specs(envs.action_space))
+        renaming = Renaming(parse_renames(job.settings.rename), job.settings.prompt)
         self._route = await job.policy.open(
-            spaces, job.settings.playback, worker=job.number, patient=job.again
+            renaming.spaces(spaces), job.settings.playback, worker=job.number, patient=job.again
         )
+        self._route = renaming.route(self._route)
         spec = self._route.spec
         # With two groups, one's envs step while the other's actions are computed. That gains
         # nothing where the model needs a core that a worker is using, and doubles the messages.

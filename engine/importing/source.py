@@ -4,18 +4,17 @@ from pathlib import Path
 
 from ...core.errors import PolicyError
 
-_TRAINED = "pretrained_model"
-"""In each step's folder that LeRobot's training writes, the one with the policy."""
+_TRAINED = ("checkpoints/last/pretrained_model", "last/pretrained_model", "pretrained_model")
+"""Where the policy is, in each of the folders that LeRobot's training writes."""
 
 
 class Source:
     def __init__(self, name: str) -> None:
         self._name, self._folder = name, Path(name)
         self._local = self._folder.is_dir()
-        if (self._folder / _TRAINED).is_dir():
-            self._folder /= _TRAINED
+        self._folder /= next((inner for inner in _TRAINED if (self._folder / inner).is_dir()), "")
         if not self._local and (
-            self._folder.exists() or self._folder.is_absolute() or name.startswith(".")
+            self._folder.exists() or name.count("/") > 1 or name.startswith((".", "/"))
         ):
             raise PolicyError(f"{name} isn't a folder")
 

@@ -86,6 +86,8 @@ class OnnxForward(Forward):
                 from .staging import DevicePixels
 
                 self._pixels[port.name] = DevicePixels(table, port, self._device)
+        if not self._pixels:
+            self.options -= {"images"}
 
     def run(self, inputs: Tensors, cells: Cells | None) -> Outputs:
         num_rows = len(inputs[self._ports[0].name])

@@ -122,8 +122,8 @@ class LanguageModel(TextModel):
         if len(following) != len(files):
             raise InvalidInputError("the chat template doesn't show each of the images once")
         pieces: list[str | Deferred] = [first]
-        for file, text in zip(files, following, strict=True):
-            pieces += [*self._tiling.pieces(file, self.vision), text]
+        for number, (file, text) in enumerate(zip(files, following, strict=True), 1):
+            pieces += [*self._tiling.pieces(file, f"image {number}", self.vision), text]
         return Segments(*self.tokenized(pieces))
 
     def tokenized(self, pieces: Iterable[str | _Made]) -> Iterator[Text | _Made]:

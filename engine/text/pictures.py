@@ -45,17 +45,17 @@ class Tiling(msgspec.Struct, frozen=True, kw_only=True):
         except msgspec.ValidationError as error:
             raise PolicyError(f"this image processor isn't implemented: {error}") from None
 
-    def pieces(self, file: bytes, tower: VisionTower) -> Iterator[str | Deferred]:
+    def pieces(self, file: bytes, name: str, tower: VisionTower) -> Iterator[str | Deferred]:
         """What stands for a JPEG or PNG file. Only its header is read until a tile is needed."""
         edge = tower.shape.image_size
-        with open_image(file, "the image") as image:
+        with open_image(file, name) as image:
             sideways = image.getexif().get(PIL.ExifTags.Base.Orientation) in (5, 6, 7, 8)
             size = (image.height, image.width) if sideways else image.size
         scaled, (columns, rows) = self._layout(size, edge)
 
         @functools.cache
         def canvas() -> PIL.Image.Image:
-            with open_image(file, "the image") as image:
+            with open_image(file, name) as image:
                 PIL.ImageOps.exif_transpose(image, in_place=True)  # Phones store photos sideways.
                 picture = image.convert("RGB").resize(scaled, self.resample)
             return picture.resize((columns * edge, rows * edge), self.resample)

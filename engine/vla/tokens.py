@@ -16,7 +16,7 @@ from .codes import Reading, make_code
 from .forward import Head, Preview
 
 _FAILURES = {
-    "guard_spent": "the model's actions stay outside [guard]'s limits after {} rollbacks",
+    "guard_spent": "the actions stay outside [guard]'s limits after {} rollbacks, its budget",
     "no_legal_token": "no action that the model can give is within [guard]'s limits",
 }
 

@@ -3,7 +3,7 @@
     CHECKPOINT=lerobot/pi0_base motorpool serve any_policy:make
 
 Run it in this folder, with motorpool's `cpu` or `gpu` extra and LeRobot installed. Clients send
-the checkpoint's own keys, and say how much of a chunk to play with `horizon`.
+the checkpoint's own keys. A folder must be the one with config.json, such as pretrained_model.
 
 Rows of many episodes share each call, so this is for a policy that reads only the present step.
 Its noise is torch's own, which an episode's seed doesn't fix.
@@ -36,6 +36,7 @@ def make() -> Callable[[Arrays], Arrays]:
         batch = before({key: as_lerobot(values) for key, values in observations.items()})
         return {"action_chunk": after(policy.predict_action_chunk(batch)).float().numpy()}
 
+    predict.horizon = config.n_action_steps
     return predict
 
 

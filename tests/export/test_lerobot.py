@@ -213,7 +213,7 @@ def test_the_example_serves_a_checkpoint_as_it_is(tmp_path):
     options = {"cwd": ROOT / "examples" / "lerobot", "env": {"CHECKPOINT": str(folder)}}
     with (
         Server("any_policy:make", **options) as server,
-        connect(server.address, horizon=3) as policy,
+        connect(server.address) as policy,
         policy.episode() as episode,
     ):
         actions = [episode.act(observation) for observation in episodes[0]]

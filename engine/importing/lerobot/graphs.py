@@ -27,7 +27,9 @@ def write_graph(
     ]
     for name, axis in (varying or {}).items():
         axes[[*inputs].index(name)][axis] = torch.export.Dim.DYNAMIC
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for chatty in ("torch.onnx", "onnxscript", "onnx_ir"):
+        logging.getLogger(chatty).setLevel(logging.ERROR)
+    print(f"exporting {path.name}")
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
             module.eval(),
