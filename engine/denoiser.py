@@ -92,6 +92,7 @@ class DenoisingForward(Forward):
     def __init__(self, graphs: DenoiserGraphs, choice: DeviceChoice) -> None:
         device = choose_device(choice)
         self._denoiser = denoiser = Denoiser(graphs, device)
+        self.tolerance = device.tolerance
         self._slice_rows = _CPU_ROWS if device is CPU else 2**31
         self.signature = Signature(
             denoiser.inputs | {NOISE: denoiser.noise},

@@ -81,3 +81,14 @@ def test_shards_are_read_and_a_used_folder_is_kept(tmp_path):
     with pytest.raises(InvalidInputError, match="isn't an empty folder"):
         import_checkpoint(str(source), tmp_path / "bundle")
     assert load_token_engine(tmp_path / "bundle").prefill([5, 6]) == 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"), [("pi0", "motorpool serve my_policy:make"), ("act", "`export` extra")]
+)
+def test_a_lerobot_checkpoint_that_cannot_be_imported_is_shown_the_way(tmp_path, kind, message):
+    (folder := tmp_path / "checkpoints" / "last" / "pretrained_model").mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps({"type": kind}))
+    with pytest.raises(PolicyError, match=message):
+        import_checkpoint(str(tmp_path), tmp_path / "bundle")
+    assert not (tmp_path / "bundle").exists()

@@ -146,6 +146,11 @@ def test_the_decoder_gives_the_plain_models_logits(tmp_path):
     np.testing.assert_allclose(logits, expected, atol=1e-4 if DEVICE == "cpu" else 5e-2)
 
 
+@pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
+async def test_a_denoiser_reproduces_lerobot_and_keeps_the_contract(check):
+    await check(load_policy(ROOT / "tests" / "formats" / "denoiser-1", device=DEVICE))
+
+
 def test_a_token_action_policy_reproduces_its_training():
     findings = load_policy(ROOT / "examples" / "instructed", device=DEVICE).spec.findings
     assert (findings["device"], findings["pairs"]["count"]) == (DEVICE, 18)

@@ -17,6 +17,10 @@ def test_a_recorded_bundle_of_format_1_still_proves_itself():
     assert load_policy(FORMATS / "bundle-1").spec.findings["pairs"]["count"] == 8
 
 
+def test_an_imported_diffusion_policy_of_format_1_still_proves_itself():
+    assert load_policy(FORMATS / "denoiser-1").spec.findings["pairs"]["count"] == 3
+
+
 def test_an_imported_language_model_of_format_1_still_runs():
     engine = load_token_engine(folder := FORMATS / "language-1", device="cpu")
     engine.prefill([5, 6, 7])

@@ -6,6 +6,7 @@ import json
 import ssl
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import msgpack
 import numpy as np
@@ -17,9 +18,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from websockets.sync.client import connect as dial
 
-from motorpool.core import InvalidInputError, TooLargeError
+from motorpool.core import InvalidInputError, Spaces, TensorSpec, TooLargeError
+from motorpool.core.conformance import CHECKS
 from motorpool.core.packing import pack_openpi, pack_vla_eval, unpack
 from motorpool.driver import connect
+from motorpool.driver.openpi import OpenpiEndpoint, OpenpiModel
 from motorpool.engine import load_policy
 
 from .support import graphs
@@ -400,6 +403,14 @@ def test_any_message_gets_an_answer_or_a_typed_error(stock, message):
             first.send("the end")
         replies = [first.recv(), second.ask(message), second.ask(message, "hello")]
     assert "backend_failed" not in str(replies)
+
+
+@pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
+async def test_an_openpi_server_as_a_model_keeps_the_contract(stock, check):
+    model = OpenpiModel(OpenpiEndpoint(url=f"{stock.openpi}/mlp"), Spaces())
+    model.spec = replace(model.spec, observations={"obs": TensorSpec((4,), np.dtype("f4"))})
+    await check(model)
+    await model.release_adapter(1)
 
 
 def test_a_rollout_over_the_openpi_wire_equals_one_in_process(tmp_path):
