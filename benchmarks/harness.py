@@ -1,18 +1,20 @@
-"""What the benchmarks share: interleaved trials, the server under test, and bare ONNX Runtime."""
+"""What the benchmarks share: interleaved trials, figures, and the server under test."""
 
 import contextlib
+import ctypes
+import signal
 import statistics
+import sys
 import threading
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
-
-import onnx
-import onnxruntime as ort
 
 from tests.support.processes import Server
 
-TOKEN = "benchmark"
+from .sides import TOKEN
+
+_PR_SET_PDEATHSIG = 1
+_PRCTL = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 
 
 @dataclass(frozen=True)
@@ -66,10 +68,16 @@ def spread(values: list[float]) -> str:
     )
 
 
+def end_with_parent() -> None:
+    """A `preexec_fn`: on Linux, the child stops when the benchmark does, however that ends."""
+    if _PRCTL is not None:
+        _PRCTL(_PR_SET_PDEATHSIG, int(signal.SIGTERM))
+
+
 @contextlib.contextmanager
-def production_server(policy: object) -> Generator[Server]:
+def production_server(policy: object, *options: str) -> Generator[Server]:
     """With its defaults, a token, and its metrics scraped every second."""
-    with Server(policy, token=TOKEN) as server:
+    with Server(policy, *options, token=TOKEN, preexec_fn=end_with_parent) as server:
         done = threading.Event()
 
         def scrape() -> None:
@@ -83,14 +91,3 @@ def production_server(policy: object) -> Generator[Server]:
         finally:
             done.set()
             scraper.join()
-
-
-def bare_session(path: Path, threads: int = 1) -> ort.InferenceSession:
-    """A feed-forward model with its batch axis relabelled, as one would by hand."""
-    model = onnx.load(path)
-    for value in (*model.graph.input, *model.graph.output):
-        value.type.tensor_type.shape.dim[0].dim_param = "batch"
-    options = ort.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.log_severity_level = 3
-    return ort.InferenceSession(model.SerializeToString(), options)

@@ -1,64 +1,54 @@
-"""One client with 1,024 rows a request on Go1, against bare batched ONNX Runtime."""
+"""One client with thousands of rows a request, on files whose batch is fixed at 1.
+
+A peer gets the file as it was released, and loops over the rows. The limit gets it rebatched.
+"""
 
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-
-import numpy as np
+from collections.abc import Iterator
 
 from motorpool.core.machine import usable_cpus
-from motorpool.driver import connect
-from tests.support import released
 
-from .harness import TOKEN, Figure, bare_session, interleaved, production_server, share
+from . import field, models
+from .contest import Results, contest
+from .harness import Figure, production_server
+from .running import Side
+from .sides import Load
 
-POLICY = released.model("playground_go1")
-ROWS = 1024
+CPUS = usable_cpus()
+LIMIT = Side(
+    f"bare ONNX Runtime on {CPUS} threads",
+    None,
+    "in_process",
+    [{"threads": CPUS}, {"intra_op": CPUS}],
+)
+_THREADS = [{}, {"threads": CPUS}]
+PEERS = [
+    Side("RLMesh", "rlmesh", "rlmesh", _THREADS),
+    Side("Triton", "triton", "triton", [*_THREADS, {"shards": CPUS}]),
+    Side("openpi", "openpi", "openpi", [{"uvloop": True} | way for way in _THREADS]),
+    Side("vla-eval", "vla_eval", "vla_eval", [{"inline": True} | way for way in _THREADS]),
+]
 
 
-def rows_per_s(call: Callable[[], object]) -> float:
-    for _ in range(20):
-        call()
-    start, calls = time.perf_counter(), 0
-    while (elapsed_s := time.perf_counter() - start) < 0.7:
-        call()
-        calls += 1
-    time.sleep(0.1)  # ONNX Runtime's threads spin for a while after their last run.
-    return calls * ROWS / elapsed_s
-
-
-def run() -> Iterator[Figure]:
-    threads = usable_cpus()
-    observations = np.random.default_rng(0).normal(size=(ROWS, 48)).astype(np.float32)
-    single, threaded, pool = (
-        bare_session(POLICY),
-        bare_session(POLICY, threads),
-        ThreadPoolExecutor(threads),
-    )
-    shares = [{"obs": rows} for rows in np.array_split(observations, threads)]
-
-    with production_server(POLICY) as server:
+def run() -> Iterator[Results | Figure]:
+    with production_server(models.go1().released) as server:
         time.sleep(1)
-        yield Figure(
-            "idle server holding Go1", server.memory_mb(), "{:.0f} MB", "resident", at_most=200
+        idle_mb = server.memory_mb()
+    yield Figure("idle server holding Go1", idle_mb, "{:.0f} MB", "resident", at_most=200)
+
+    ours = field.motorpool(blocking=True)
+    load = Load(model=models.go1(), lanes=1024)
+    yield (results := contest("1,024 lanes on Go1", [*ours, LIMIT], load))
+    yield from results.compare(ours[:1], [LIMIT], at_least=0.7)
+    yield from results.compare(ours[1:], [LIMIT])
+
+    for name, model, of_limit in (("Go1", models.go1(), 0.8), ("G1 LSTM", models.g1_lstm(), 0.6)):
+        results = contest(
+            f"{models.LANES:,} lanes on {name}",
+            [*ours, LIMIT, *PEERS],
+            Load(model=model, lanes=models.LANES, duration_s=0.6),
+            peers_load=Load(model=models.as_released(model), lanes=models.LANES, duration_s=0.6),
         )
-        with (
-            connect(server.address, token=TOKEN) as policy,
-            connect(server.address, token=TOKEN, transport="grpc") as over_grpc,
-        ):
-            lanes, grpc_lanes = policy.lanes(ROWS), over_grpc.lanes(ROWS)
-            (expected,) = single.run(None, {"obs": observations})
-            np.testing.assert_array_equal(lanes.act(observations), expected)
-            calls = {
-                "served": lambda: lanes.act(observations),
-                "grpc": lambda: grpc_lanes.act(observations),
-                "intra-op": lambda: threaded.run(None, {"obs": observations}),
-                "split": lambda: list(pool.map(lambda rows: single.run(None, rows), shares)),
-            }
-            rates = interleaved(
-                {name: lambda c=call: rows_per_s(c) for name, call in calls.items()}, 7
-            )
-    best = max(("intra-op", "split"), key=lambda name: np.median(rates[name]))
-    name = f"1,024 rows a request, of bare ONNX Runtime on {threads} threads ({best})"
-    yield share(name, rates["served"], rates[best], "rows/s", 0.70)
-    yield share("1,024 rows a request over gRPC alone", rates["grpc"], rates[best], "rows/s", None)
+        yield results
+        yield from results.compare(ours, PEERS, at_least=4)
+        yield from results.compare(ours, [LIMIT], at_least=of_limit)

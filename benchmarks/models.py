@@ -1,0 +1,85 @@
+"""The files that a row runs on: each model, a copy that is rebatched by hand, and the answers."""
+
+import dataclasses
+import functools
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from tests.support import released
+
+from .answers import CYCLE
+from .forward import STATE, alone, session
+from .sides import Model
+
+LANES = 4096
+
+_scratch = tempfile.TemporaryDirectory()
+_FOLDER = Path(_scratch.name)
+_CAMERAS = """
+<ir_version: 8, opset_import: ["": 17]>
+cameras (uint8[N, 480, 640, 3] top, uint8[N, 480, 640, 3] left, uint8[N, 480, 640, 3] right)
+    => (float[N, 12] actions) <int64[4] spots = {0, 307201, 614402, 921599}> {
+    a = Flatten(top)
+    b = Flatten(left)
+    c = Flatten(right)
+    x = Gather<axis = 1>(a, spots)
+    y = Gather<axis = 1>(b, spots)
+    z = Gather<axis = 1>(c, spots)
+    pixels = Concat<axis = 1>(x, y, z)
+    actions = Cast<to = 1>(pixels)
+}
+"""
+
+
+def go1() -> Model:
+    return _with_answers(_rebatched("playground_go1"), LANES)
+
+
+def g1_lstm() -> Model:
+    return _with_answers(_rebatched("unitree_g1_lstm"), LANES)
+
+
+def cheetah() -> Model:
+    return _rebatched("sb3_sac_halfcheetah")
+
+
+def cameras() -> Model:
+    """Its action is a few pixels from all over each image."""
+    onnx.save(onnx.parser.parse_model(_CAMERAS), path := _FOLDER / "cameras.onnx")
+    return _with_answers(Model(released=str(path), given=str(path)), 1)
+
+
+def as_released(model: Model) -> Model:
+    return dataclasses.replace(model, given=model.released)
+
+
+def _rebatched(name: str) -> Model:
+    model = onnx.load(released.model(name))
+    for value in (*model.graph.input, *model.graph.output):
+        is_state = value.name.replace("_out", "_in") in STATE
+        value.type.tensor_type.shape.dim[1 if is_state else 0].dim_param = "batch"
+    del model.graph.value_info[:]
+    onnx.save(model, path := _FOLDER / f"{name}.onnx")
+    return Model(released=str(released.model(name)), given=str(path))
+
+
+@functools.cache
+def _with_answers(model: Model, lanes: int) -> Model:
+    rng, reference, observations = np.random.default_rng(0), session(model.released), {}
+    for port in reference.get_inputs():
+        shape = (CYCLE, lanes, *port.shape[1:])
+        if port.type == "tensor(uint8)":
+            observations[port.name] = rng.integers(256, size=shape, dtype=np.uint8)
+        elif port.name not in STATE:
+            observations[port.name] = rng.standard_normal(shape, np.float32)
+
+    def play(lane: int) -> list[np.ndarray]:
+        episode = ({k: v[step, lane] for k, v in observations.items()} for step in range(CYCLE))
+        return list(alone(reference, episode))
+
+    actions = np.stack([play(lane) for lane in range(lanes)], axis=1)
+    np.savez(path := Path(model.given).with_suffix(".npz"), actions=actions, **observations)
+    return dataclasses.replace(model, answers=str(path))
