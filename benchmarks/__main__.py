@@ -1,27 +1,30 @@
 """Runs the named benchmarks, or all. Exits with 1 if a target is missed."""
 
+import argparse
 import importlib
 import sys
 
 from tests.support import released
 
-NAMES = (
-    "rollouts",
-    "lanes",
-    "robots",
-    "adapters",
-    "prefetch",
-    "results",
-    "language",
-    "manipulation",
-)
+from .contest import OPTIONS
+
+SERVING = ("rollouts", "robots", "latency", "lanes", "cameras", "realtime", "startup", "wires")
+NAMES = (*SERVING, "adapters", "prefetch", "results", "language", "manipulation")
 
 
-def main(names: list[str]) -> None:
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    choices = f"{', '.join(NAMES)}, or serving for the first {len(SERVING)}"
+    parser.add_argument("names", nargs="*", metavar="NAME", help=choices)
+    parser.add_argument("--quick", action="store_true", help="serving takes one short turn")
+    parser.add_argument("--no-peers", action="store_true", help="serving leaves the peers out")
+    arguments = parser.parse_intermixed_args()
+    OPTIONS.quick, OPTIONS.peers = arguments.quick, not arguments.no_peers
+    names = [n for name in arguments.names for n in (SERVING if name == "serving" else [name])]
     if not released.AVAILABLE:
         sys.exit("The benchmarks need the released policies: see docs/development.md.")
     if unknown := set(names) - set(NAMES):
-        sys.exit(f"There is no benchmark {min(unknown)}. The choices are: {', '.join(NAMES)}")
+        sys.exit(f"There is no benchmark {min(unknown)}. The choices are: {choices}")
     missed = 0
     for name in names or NAMES:
         for figure in importlib.import_module(f"{__package__}.{name}").run():
@@ -31,4 +34,4 @@ def main(names: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()
