@@ -11,11 +11,11 @@ from ..core.model import Result, RuntimeModel
 from ..core.rows import Prediction, PredictRequest, size_in_bytes
 from ..core.specs import Array, Spaces
 from .limits import Limits
+from .lone import LoneCaller
 from .metrics import ModelMetrics
 
 _OWN_BATCH_ROWS = 64
 """A request this large is already an efficient pass, so it doesn't wait to see if others come."""
-_LONE_STREAK = 4
 _SMALL_ROWS = 16
 _SMALL_HEADROOM = 1.25
 """Small requests may overfill the queue by this much, so that large ones can't lock them out."""
@@ -36,7 +36,8 @@ class Batcher(RuntimeModel):
         )
         self.pending_rows = 0
         """Accepted and not yet answered."""
-        self._pending_bytes = self._last_caller = self._streak = 0
+        self._pending_bytes = 0
+        self._lone = LoneCaller()
 
     def for_spaces(self, spaces: Spaces) -> RuntimeModel:
         model = self._model.for_spaces(spaces)
@@ -48,18 +49,21 @@ class Batcher(RuntimeModel):
             self._check_room(num_rows, num_bytes)
         self.pending_rows += num_rows
         self._pending_bytes += num_bytes
+        lone = self._lone.arrive()
         try:
             if self._model.keeps_requests:
                 request = request.owning()
             if not self._model.fuses_predicts:
                 return await self._passes.run_alone(request)
             self._queues.rotate()
-            if num_rows >= _OWN_BATCH_ROWS or self._is_lone_caller():
+            if num_rows >= _OWN_BATCH_ROWS or lone:
                 return await self._queues[0].lead(request)
             return await self._queues[0].submit(request)
         finally:
             self.pending_rows -= num_rows
             self._pending_bytes -= num_bytes
+            if lone:
+                self._lone.answered()
 
     async def reset_adapter(self, episodes: Array) -> None:
         await self._flush()  # Or a queued step 0 would create state that nobody drops.
@@ -69,13 +73,6 @@ class Batcher(RuntimeModel):
         async with asyncio.timeout(timeout_s):
             await self._flush()
             await self._model.release_adapter(timeout_s)
-
-    def _is_lone_caller(self) -> bool:
-        """Whether this task also made the last few requests, so that none is likely to join it."""
-        caller = id(asyncio.current_task())
-        self._streak = self._streak + 1 if caller == self._last_caller else 0
-        self._last_caller = caller
-        return self._streak >= _LONE_STREAK
 
     async def _flush(self) -> None:
         for queue in tuple(self._queues):

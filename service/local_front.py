@@ -14,6 +14,7 @@ from ..core import shared
 from ..core.errors import MotorpoolError
 from ..core.frames import LENGTH, FramedSocket
 from .dispatch import Dispatch
+from .lone import READ_BY_THE_LOOP
 from .predicts import answer_stream_message
 
 _KEY_TIMEOUT_S = 10.0
@@ -58,6 +59,7 @@ class _Peer(FramedSocket):
             serving.cancel()  # Which takes its request out of the queue.
 
     async def _serve(self, key: "asyncio.Future[bytes | None]") -> None:
+        READ_BY_THE_LOOP.set(True)
         dispatch, ours = self._front.dispatch, self._front.key
         try:
             given = await asyncio.wait_for(key, _KEY_TIMEOUT_S) or b""

@@ -24,7 +24,8 @@ from ..core.websocket import WebSocket
 from .dispatch import Dispatch
 from .security import Security
 from .ws_front import WebSocketFront
-from .ws_session import Episode, Session, named, needs_episodes
+from .ws_routes import needs_episodes
+from .ws_session import Episode, Session, named
 
 _INTERNAL_ERROR = 1011
 _METADATA = {"batch_inference": True, "max_batch_size": MAX_LIST_ITEMS}
@@ -115,7 +116,7 @@ class _Client:
                 return await self._reset()  # A reply would be taken for the next action.
         reply: dict[str, Any]
         if type(batch := message.get("batch")) is not list:
-            reply = await self._infer(message, self._episode_of(message), 0)
+            reply = await self._infer(message, await self._episode_of(message), None)
         else:
             reply = {"batch": await self._infer_batch(batch)}
         while len(self._episodes) > self._max_episodes:  # No dialect says when an id has ended.
@@ -124,7 +125,7 @@ class _Client:
         return pack_openpi(reply)
 
     async def _infer_batch(self, batch: list[Any]) -> list[dict[str, Any]]:
-        episodes = [*map(self._episode_of, batch)]
+        episodes = [await self._episode_of(message) for message in batch]
         if None not in episodes and len(set(episodes)) < len(episodes):
             raise self._invalid("each row of a batch needs its own id: see --openpi-episodes key:")
         self._max_episodes = max(self._max_episodes, 2 * len(batch) + _SPARE_EPISODES)
@@ -136,7 +137,9 @@ class _Client:
             replies.append(reply)
         return replies
 
-    async def _infer(self, message: Any, episode: Episode | None, row: int) -> dict[str, Any]:
+    async def _infer(
+        self, message: Any, episode: Episode | None, row: int | None
+    ) -> dict[str, Any]:
         observations = await self._session.read(message)
         if episode is None:
             return named("actions", await self._session.chunk(observations, row))
@@ -146,7 +149,7 @@ class _Client:
         # A chunk of one frame: a client that would play more fails, instead of skipping steps.
         return named("actions", {key: np.asarray(frame)[None] for key, frame in action.items()})
 
-    def _episode_of(self, message: Any) -> Episode | None:
+    async def _episode_of(self, message: Any) -> Episode | None:
         """None where the client plays whole chunks itself."""
         if self._settings.episodes is None:
             spec = self._session.spec
@@ -158,7 +161,7 @@ class _Client:
                 return None
         key = self._id_of(message)
         if key not in self._episodes:
-            self._begin(key)
+            await self._begin(key)
         self._episodes.move_to_end(key)
         return self._episodes[key]
 
@@ -175,7 +178,7 @@ class _Client:
             )
         return key
 
-    def _begin(self, key: Hashable) -> None:
+    async def _begin(self, key: Hashable) -> None:
         if key in self._begun and not self._just_reset and needs_episodes(self._session.spec):
             raise self._session.refused(
                 EpisodeLostError(
@@ -183,7 +186,7 @@ class _Client:
                     "many others began. Each episode needs an id that has never been used"
                 )
             )
-        self._episodes[key], self._just_reset = self._session.begin(), False
+        self._episodes[key], self._just_reset = await self._session.begin(), False
         if key is not None:
             self._begun[key] = None
         if len(self._begun) > _MAX_BEGUN:

@@ -9,7 +9,8 @@ from ..core.model import as_error
 from ..core.packing import pack_vla_eval
 from ..core.websocket import WebSocket
 from .ws_front import WebSocketFront
-from .ws_session import Episode, Session, named, needs_episodes
+from .ws_routes import needs_episodes
+from .ws_session import Episode, Session, named
 
 _VERSION = 1
 
@@ -49,8 +50,8 @@ class _Client:
         if not isinstance(kind, str) or not isinstance(payload, dict):
             raise self._session.refused(InvalidInputError("a message has a type and a payload"))
         if kind == "observation":
+            self._episode = self._episode or await self._begin()
             observations = await self._session.read(payload)
-            self._episode = self._episode or self._begin()
             return "action", named("actions", await self._episode.act(observations))
         if kind == "hello":
             return "hello", _hello(payload)
@@ -64,14 +65,14 @@ class _Client:
             raise self._session.refused(InvalidInputError(f"no message has the type {kind!r:.40}"))
         return None
 
-    def _begin(self) -> Episode:
+    async def _begin(self) -> Episode:
         if not self._started and (why := needs_episodes(self._session.spec)):
             raise self._session.refused(
                 EpisodeLostError(
                     f"no episode has started on this connection, and the policy needs one: {why}"
                 )
             )
-        return self._session.begin(self._seed)
+        return await self._session.begin(self._seed)
 
 
 def _hello(payload: dict[Any, Any]) -> dict[str, Any]:

@@ -15,7 +15,9 @@ import structlog
 from ..core.errors import InvalidInputError, MotorpoolError, UnknownModelError
 from ..core.websocket import WebSocket
 from .dispatch import Dispatch
+from .lone import READ_BY_THE_LOOP
 from .security import Address, Security
+from .ws_routes import Routes
 from .ws_session import Session
 
 log = structlog.get_logger()
@@ -35,7 +37,7 @@ class WebSocketFront(abc.ABC):
             renames,
         )
         self._server: asyncio.Server | None = None
-        self._loopback = True
+        self._routes, self._loopback = Routes(dispatch), True
         self._clients: set[asyncio.Task[None]] = set()
 
     @abc.abstractmethod
@@ -67,7 +69,8 @@ class WebSocketFront(abc.ABC):
 
     def serve(self, socket: WebSocket, alias: str | None) -> "asyncio.Task[None]":
         async def run() -> None:
-            session = Session(self.dispatch, alias, self._renames)
+            READ_BY_THE_LOOP.set(True)
+            session = Session(self._routes, alias, self._renames)
             try:
                 await self.converse(socket, session)
             except Exception:

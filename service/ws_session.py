@@ -1,52 +1,31 @@
-"""A WebSocket client's route and episodes. Those wires have neither, so the server keeps them."""
+"""A WebSocket client's requests and episodes. Those wires have no ids, so the server keeps them."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from typing import Any
 
 import numpy as np
 
 from ..adapters.stepper import Stepper
+from ..core.checks import check_observations
 from ..core.errors import InvalidInputError, MotorpoolError, RouteLostError, TooLargeError
 from ..core.ids import new_episode_ids
-from ..core.model import RuntimeModel
 from ..core.nesting import flatten, leaves_to_tensors, nest, renamed
 from ..core.packing import ImageFile, unpack
-from ..core.rows import Prediction, PredictRequest
+from ..core.rows import PredictRequest
 from ..core.scheduling import OnLoop
-from ..core.specs import UNNAMED, Array, ModelSpec, Playback, Spaces, Tensors
-from .dispatch import Dispatch
+from ..core.specs import UNNAMED, Array, ModelSpec, Playback, Tensors
+from .ws_pool import only_row
+from .ws_routes import ClientRoute, Routes
 
 _ONE = np.ones(1, bool)
 
 
-class _OnDispatch(RuntimeModel):
-    """A route, as a client on the gRPC front would have it."""
-
-    def __init__(self, dispatch: Dispatch, alias: str | None) -> None:
-        self._dispatch = dispatch
-        self._id, route = dispatch.resolve(alias, Spaces(), Playback(), follows=_needs_no_more)
-        self.spec, self.wants_history = route.spec, route.wants_history
-        self.lost = False
-
-    async def predict(self, request: PredictRequest) -> Prediction:
-        try:
-            return await self._dispatch.predict(self._id, request, None)
-        except RouteLostError:
-            self.lost = True
-            raise
-
-    async def reset_adapter(self, episodes: Array) -> None:
-        await self._dispatch.reset(self._id, episodes)
-
-    async def release_adapter(self, timeout_s: float) -> None:
-        await self._dispatch.release(self._id)
-
-
 class Session:
-    def __init__(self, dispatch: Dispatch, alias: str | None, renames: Mapping[str, str]) -> None:
-        self._dispatch, self._alias, self._renames = dispatch, alias, renames
-        self._route: _OnDispatch | None = None
+    def __init__(self, routes: Routes, alias: str | None, renames: Mapping[str, str]) -> None:
+        self._routes, self._dispatch = routes, routes.dispatch
+        self._alias, self._renames = alias, renames
+        self._route: ClientRoute | None = None
         self._lone_rows: list[tuple[Array, int]] = []
 
     @property
@@ -64,7 +43,7 @@ class Session:
 
     async def read(self, observation: Any) -> Tensors:
         """One row's tensors, from a message's map."""
-        spec = self._open().spec
+        spec = (route := self._open()).spec
         try:
             if not isinstance(observation, dict):
                 raise InvalidInputError("expected an observation that is a map")
@@ -73,85 +52,87 @@ class Session:
                 leaves = renamed(leaves, self._renames)
             if ImageFile in map(type, leaves.values()):
                 leaves |= await _opened(leaves, spec, self._dispatch.limits.max_message_bytes)
-            return leaves_to_tensors(leaves, spec, add_row_axis=True)
+            tensors = leaves_to_tensors(leaves, spec, add_row_axis=True)
+            # Rows that will be pooled must be alike, so that one can't spoil the others.
+            return tensors if route.pool is None else check_observations(tensors, spec, 1)
         except RecursionError:
             raise self.refused(InvalidInputError("the observation is nested too deeply")) from None
         except MotorpoolError as error:
             raise self.refused(error) from None
 
-    async def chunk(self, observations: Tensors, row: int = 0) -> Tensors:
-        """The whole chunk for a row, from a policy that needs no episodes."""
-        while len(self._lone_rows) <= row:
-            self._lone_rows.append((new_episode_ids(1), 0))
-        # The step only counts requests, so that a sampling policy's noise differs at each.
-        episode, step = self._lone_rows[row]
-        self._lone_rows[row] = episode, step + 1
-        request = PredictRequest(episode, np.array([step]), observations)
+    async def chunk(self, observations: Tensors, row: int | None = None) -> Tensors:
+        """The whole chunk, from a policy that needs no episodes. `row` is for one of a batch."""
         try:
-            prediction = await self._open().predict(request)
+            return await self._chunk(self._open(), observations, row)
         except RouteLostError:  # It expired while the client was silent.
-            prediction = await self._open().predict(request)
-        if prediction.faults:
-            raise prediction.faults[0].error
-        return {key: values[0] for key, values in prediction.actions.items()}
+            route = self._open()
+            return await self._chunk(route, check_observations(observations, route.spec, 1), row)
 
-    def begin(self, seed: int | None = None) -> "Episode":
+    async def begin(self, seed: int | None = None) -> "Episode":
+        if self._route is not None and self._routes.is_outdated(self._route):
+            await self.close()
         route = self._open()
+        if route.pool is not None:
+            return Episode(self, None)
         stepper = Stepper(route, 1, Playback(), OnLoop())
         stepper.start(_ONE, None if seed is None else np.array([seed], np.uint64))
-        return Episode(stepper)
+        return Episode(self, stepper)
 
     def refused(self, error: MotorpoolError) -> MotorpoolError:
         return self._dispatch.refused(error)
 
     async def close(self) -> None:
-        if self._route is not None:
-            await self._route.release_adapter(0)
+        route, self._route = self._route, None
+        if route is not None:
+            await self._routes.leave(route)
 
-    def _open(self) -> _OnDispatch:
+    def _open(self) -> ClientRoute:
         if self._route is None or self._route.lost:
             try:
-                self._route = _OnDispatch(self._dispatch, self._alias)
+                self._route = self._routes.join(self._alias)
             except MotorpoolError as error:
                 raise self.refused(error) from None
         return self._route
+
+    def _chunk(
+        self, route: ClientRoute, observations: Tensors, row: int | None
+    ) -> Awaitable[Tensors]:
+        if route.pool is not None:
+            alone = route.num_clients == 1 and row is None
+            return route.pool.run_alone(observations) if alone else route.pool.submit(observations)
+        row = row or 0
+        while len(self._lone_rows) <= row:
+            self._lone_rows.append((new_episode_ids(1), 0))
+        # The step only counts requests, so that a sampling policy's noise differs at each.
+        episode, step = self._lone_rows[row]
+        self._lone_rows[row] = episode, step + 1
+        return only_row(route, PredictRequest(episode, np.array([step]), observations))
 
 
 class Episode:
     """Its client asks at every step, and chunks are played here as the driver plays them."""
 
-    def __init__(self, stepper: Stepper) -> None:
-        self._stepper = stepper
+    def __init__(self, session: Session, stepper: Stepper | None) -> None:
+        """A pooled policy has nothing to remember or replay, and so no stepper."""
+        self._session, self._stepper = session, stepper
 
     async def act(self, observations: Tensors) -> Tensors:
-        actions, faults = await self._stepper.step(observations)
-        if faults:
-            raise faults[0].error
+        if self._stepper is None:
+            actions = await self._session.chunk(observations)
+        else:
+            actions, faults = await self._stepper.step(observations)
+            if faults:
+                raise faults[0].error
         return {key: values[0] for key, values in actions.items()}
 
     async def end(self) -> None:
-        await self._stepper.close()
+        if self._stepper is not None:
+            await self._stepper.close()
 
 
 def named(name: str, actions: Tensors) -> dict[str, Any]:
     """A reply's entries. A model's only action takes this name, and several keep their own."""
     return {name: actions[UNNAMED]} if UNNAMED in actions else nest(actions)
-
-
-def needs_episodes(spec: ModelSpec) -> str | None:
-    """Why a policy's actions depend on more than the present observation, if they do."""
-    if spec.recurrent:
-        return "it is recurrent"
-    if spec.stateful:
-        return "it keeps state for each episode, such as history"
-    if spec.reads_step:
-        return "it reads the step"
-    return None if spec.ensemble is None else "its chunks are ensembled"
-
-
-def _needs_no_more(old: ModelSpec, new: ModelSpec) -> bool:
-    """A client that was let in without marking its episodes must not be moved to such a policy."""
-    return needs_episodes(old) is not None or needs_episodes(new) is None
 
 
 async def _opened(leaves: dict[str, Any], spec: ModelSpec, max_bytes: int) -> dict[str, Any]:

@@ -436,3 +436,34 @@ def test_a_stock_client_is_not_moved_to_a_version_that_needs_episodes(models):
         np.testing.assert_array_equal(client.ask(message)["actions"], before)
         with openpi(server.openpi) as late:
             assert "recurrent" in late.ask(message)
+
+
+def test_pooled_rows_get_their_own_answers_and_their_own_errors(stock, policies):
+    def client(seed):
+        observations, actions = seen(policies["mlp"], 60, seed), []
+        with vla_eval(f"{stock.vla_eval}/mlp") as socket:
+            for observation in observations:
+                wrong = np.full(4, np.nan) if seed % 2 else np.zeros(5)
+                assert socket.ask({"obs": wrong})["error"].startswith("invalid_input")
+                actions.append(socket.ask({"obs": observation})["actions"])
+        return observations, actions
+
+    before = [stock.metric(name, model="mlp") for name in ("requests_total", "rows_total")]
+    with ThreadPoolExecutor(12) as pool:
+        for observations, actions in list(pool.map(client, range(12))):
+            np.testing.assert_array_equal(actions, alone(policies["mlp"], observations))
+    after = [stock.metric(name, model="mlp") for name in ("requests_total", "rows_total")]
+    assert after[0] - before[0] < after[1] - before[1] == 12 * 60 + 6 * 60
+
+
+def test_an_episode_finishes_on_its_version_and_the_next_takes_the_new_one(models):
+    admin, message = {"MOTORPOOL_ADMIN_TOKEN": "admin"}, {"obs": np.ones(4)}
+    old, new = (alone(models / f"{name}.onnx", [np.ones(4)])[0] for name in ("mlp", "tanh"))
+    arguments = (f"walk={models / 'mlp.onnx'}", *FRONTS, "--models-dir", models)
+    with Server(*arguments, env=admin) as server, vla_eval(server.vla_eval) as client:
+        client.ask(message)
+        motorpool("load", "walk=tanh.onnx", "--replace", "--server", server.address, env=admin)
+        np.testing.assert_array_equal(client.ask(message)["actions"], old)
+        client.tell("episode_start", {})
+        np.testing.assert_array_equal(client.ask(message)["actions"], new)
+        assert server.metric("routes") == 1
