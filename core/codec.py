@@ -1,12 +1,11 @@
-"""Arrays, requests, specs and errors, to and from protobuf.
+"""Arrays, requests and errors, to and from protobuf.
 
 Decoders take bytes from the network: they raise InvalidInputError, and allocate no more than came.
 """
 
-import json
-import math
-from collections.abc import Iterable
-from typing import Any, TypeVar, get_args
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
@@ -26,19 +25,19 @@ from .errors import (
 from .ids import EPISODE_ID
 from .model import Result
 from .rows import History, Prediction, PredictRequest, RowFault, Timing, Usage
-from .shared import SharedMemory
-from .specs import BYTES, Array, ImageOrder, ModelSpec, Specs, Tensors, TensorSpec
+from .shared import MIN_REQUEST_BYTES, SharedMemory
+from .specs import BYTES, Array, Tensors
 
 ERROR_METADATA_KEY = "motorpool-error-bin"
-MAX_SPEC_ELEMENTS = 2**26
 
+_Buffer: TypeAlias = bytes | memoryview
 _M = TypeVar("_M", bound=Message)
-_DTYPES: dict[int, np.dtype[Any]] = {
+DTYPES: dict[int, np.dtype[Any]] = {
     code: BYTES if name == "DATA_TYPE_BYTES" else np.dtype(name.removeprefix("DATA_TYPE_").lower())
     for name, code in pb.DataType.items()
     if code != pb.DATA_TYPE_UNSPECIFIED
 }
-_DTYPE_CODES: dict[np.dtype[Any], Any] = {dtype: code for code, dtype in _DTYPES.items()}
+DTYPE_CODES: dict[np.dtype[Any], Any] = {dtype: code for code, dtype in DTYPES.items()}
 _KIND_CODES: dict[ErrorKind, Any] = {
     kind: pb.ErrorKind.Value(f"ERROR_KIND_{kind.name}") for kind in ErrorKind
 }
@@ -59,7 +58,7 @@ def encode_tensors(
     memory: SharedMemory | None = None,
 ) -> None:
     for name, values in tensors.items():
-        code = _DTYPE_CODES.get(values.dtype)
+        code = DTYPE_CODES.get(values.dtype)
         if code is None:
             raise InvalidInputError(f"tensor {name!r}: the wire has no type for {values.dtype}")
         if code == pb.DATA_TYPE_BYTES:
@@ -76,7 +75,7 @@ def decode_tensors(
     """Read-only arrays."""
     tensors: dict[str, Array] = {}
     for message in messages:
-        name, shape, dtype = message.name, message.shape[:], _DTYPES.get(message.dtype)
+        name, shape, dtype = message.name, message.shape[:], DTYPES.get(message.dtype)
         if name in tensors:
             raise InvalidInputError(f"tensor {name!r} came twice")
         if dtype is None:
@@ -123,6 +122,50 @@ def encode_request(
         out.history.steps = request.history.steps.tobytes()
         out.history.played = request.history.played.tobytes()
         encode_tensors(request.history.observations, out.history.observations, memory)
+
+
+def encode_stream_message(
+    route_id: str, requests: Sequence[PredictRequest], timeout_ms: int, memory: SharedMemory | None
+) -> bytes:
+    """A PredictStreamRequest. Large observations are spliced in, as fields may come in any order:
+    protobuf would copy them three more times.
+    """
+    message = pb.PredictStreamRequest(timeout_ms=timeout_ms)
+    if memory is None and len(requests) == 1 and (large := _large(requests[0].observations)):
+        small = {key: v for key, v in requests[0].observations.items() if key not in large}
+        encode_request(
+            route_id, replace(requests[0], observations=small), rest := pb.PredictRequest()
+        )
+        parts: list[_Buffer] = [rest.SerializeToString()]
+        for name, values in large.items():
+            head = pb.Tensor(name=name, dtype=DTYPE_CODES[values.dtype], shape=values.shape)
+            data = _field(pb.Tensor.DATA_FIELD_NUMBER, [values.ravel().view(np.uint8).data])
+            tensor = [head.SerializeToString(), *data]
+            parts += _field(pb.PredictRequest.OBSERVATIONS_FIELD_NUMBER, tensor)
+        spliced = _field(pb.PredictStreamRequest.REQUESTS_FIELD_NUMBER, parts)
+        return b"".join([message.SerializeToString(), *spliced])
+    for request in requests:
+        encode_request(route_id, request, message.requests.add(), memory)
+    return message.SerializeToString()
+
+
+def _large(tensors: Tensors) -> Tensors:
+    return {
+        name: values
+        for name, values in tensors.items()
+        if values.nbytes >= MIN_REQUEST_BYTES
+        and values.dtype in DTYPE_CODES
+        and values.dtype != BYTES
+    }
+
+
+def _field(number: int, parts: list[_Buffer]) -> list[_Buffer]:
+    """A length-delimited field, whose number is below 16."""
+    head, size = bytearray([number << 3 | 2]), sum(map(len, parts))
+    while size >= 0x80:
+        head.append(size & 0x7F | 0x80)
+        size >>= 7
+    return [bytes([*head, size]), *parts]
 
 
 def decode_request(
@@ -201,102 +244,3 @@ def decode_error(message: pb.Error) -> RequestError:
     if message.kind == pb.ERROR_KIND_OVERLOADED:
         return OverloadedError(message.message, message.retry_after_ms)
     return _ERROR_TYPES.get(message.kind, BackendFailedError)(message.message)
-
-
-def encode_specs(specs: Specs | None) -> pb.TensorSpecs | None:
-    if specs is None:
-        return None
-    return pb.TensorSpecs(tensors=[_encode_spec(name, spec) for name, spec in specs.items()])
-
-
-def decode_specs(parent: Any, field: str) -> Specs | None:
-    """The specs in a field of `parent`, or None if it is absent."""
-    if not parent.HasField(field):
-        return None
-    return {message.name: _decode_spec(message) for message in getattr(parent, field).tensors}
-
-
-def _encode_spec(name: str, spec: TensorSpec) -> pb.TensorSpec:
-    low, high = (_encode_bound(bound, spec) for bound in spec.bounds or (None, None))
-    return pb.TensorSpec(
-        name=name,
-        dtype=_DTYPE_CODES[spec.dtype],
-        shape=[-1 if size is None else size for size in spec.shape],
-        low=low,
-        high=high,
-        optional=spec.optional,
-        history=spec.history,
-        image=spec.image,
-        squashed=spec.squashed,
-    )
-
-
-def _encode_bound(bound: Array | None, spec: TensorSpec) -> list[float]:
-    if bound is None:
-        return []
-    values = np.asarray(bound, np.float64)
-    if values.size == 1:
-        return values.ravel().tolist()
-    return np.broadcast_to(values, [size or 1 for size in spec.shape]).ravel().tolist()
-
-
-def _decode_spec(message: pb.TensorSpec) -> TensorSpec:
-    where = f"the spec of {message.name!r}"
-    sizes = [abs(size) for size in message.shape[:9]]
-    if len(sizes) > 8 or math.prod(size or 1 for size in sizes) > MAX_SPEC_ELEMENTS:
-        raise InvalidInputError(f"{where}: over 8 axes or {MAX_SPEC_ELEMENTS:,} elements")
-    if message.dtype not in _DTYPES:
-        raise InvalidInputError(f"{where}: dtype {message.dtype} is no DataType")
-    bounds = None
-    if message.low or message.high:
-        low, high = np.array(message.low or [-np.inf]), np.array(message.high or [np.inf])
-        if not {low.size, high.size} <= {1, math.prod(sizes)} or not (low <= high).all():
-            raise InvalidInputError(f"{where}: expected low <= high, once or for each element")
-        low, high = (bound.reshape(sizes if bound.size > 1 else ()) for bound in (low, high))
-        bounds = (low, high)
-    return TensorSpec(
-        tuple(None if size < 0 else size for size in message.shape),
-        _DTYPES[message.dtype],
-        bounds,
-        optional=message.optional,
-        history=message.history,
-        image=next((order for order in get_args(ImageOrder) if order == message.image), None),
-        squashed=message.squashed,
-    )
-
-
-_SPEC_SCALARS = (
-    "horizon",
-    "stateful",
-    "recurrent",
-    "reads_previous_action",
-    "continuous",
-    "seeded",
-    "reproducible",
-)
-
-
-def encode_model_spec(spec: ModelSpec) -> pb.ModelSpec:
-    return pb.ModelSpec(
-        observations=encode_specs(spec.observations),
-        actions=encode_specs(spec.actions),
-        chunk=spec.chunk,
-        ensemble=spec.ensemble,
-        history_rows=spec.history_rows,
-        version=spec.version,
-        findings_json=json.dumps(dict(spec.findings)),
-        **{name: getattr(spec, name) for name in _SPEC_SCALARS},
-    )
-
-
-def decode_model_spec(message: pb.ModelSpec) -> ModelSpec:
-    return ModelSpec(
-        observations=decode_specs(message, "observations"),
-        actions=decode_specs(message, "actions"),
-        chunk=message.chunk or None,
-        ensemble=message.ensemble if message.HasField("ensemble") else None,
-        history_rows=message.history_rows or None,
-        version=message.version or None,
-        findings=json.loads(message.findings_json),
-        **{name: getattr(message, name) for name in _SPEC_SCALARS},
-    )

@@ -58,21 +58,15 @@ class GroupQueue:
 
     async def _drain(self) -> None:
         try:
-            await self._let_arrivals_join()
+            await let_arrivals_join(
+                lambda: len(self._waiting) * (self.waiting_rows < self._max_rows)
+            )
             while group := self._next_group():
                 _hand_out(group, await self._run([request for request, _ in group]))
                 if self._waiting:
                     await asyncio.sleep(0)  # A pass may not have yielded, and replies are due.
         finally:
             self._drainer = None
-
-    async def _let_arrivals_join(self) -> None:
-        """Under load, more requests are already being read. A lone one doesn't wait for any."""
-        seen = 1
-        while seen < len(self._waiting) and self.waiting_rows < self._max_rows:
-            seen = len(self._waiting)
-            await asyncio.sleep(0)  # One turn of the loop reads a message, and one submits it.
-            await asyncio.sleep(0)
 
     def _next_group(self) -> list[_Waiting]:
         waiting = [entry for entry in self._waiting if not entry[1].cancelled()]
@@ -98,6 +92,18 @@ class GroupQueue:
         except Exception as error:
             return [as_error(error)] * len(requests)
         return results
+
+
+async def let_arrivals_join(count: Callable[[], int]) -> None:
+    """Returns when the count of requests stops growing.
+
+    Under load, more are already being read. A lone one doesn't wait for any.
+    """
+    seen = 1
+    while seen < (now := count()):
+        seen = now
+        await asyncio.sleep(0)  # One turn of the loop reads a message, and one submits it.
+        await asyncio.sleep(0)
 
 
 def _num_rows(entry: _Waiting) -> int:

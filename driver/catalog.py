@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from google.protobuf.message import Message
 
-from ..core import codec
+from ..core import spec_codec
 from ..core.scheduling import OnThreads, finish
 from ..core.specs import ModelSpec
 from ..protos import policy_pb2 as pb
@@ -48,4 +48,4 @@ def _call(endpoint: Endpoint, address: str, method: str, message: Message) -> by
 
 
 def _decode(message: pb.Model) -> ServedModel:
-    return ServedModel(message.alias, message.version, codec.decode_model_spec(message.spec))
+    return ServedModel(message.alias, message.version, spec_codec.decode_model_spec(message.spec))

@@ -6,9 +6,10 @@ import random
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
-from ..core import codec
+from ..core import codec, spec_codec
 from ..core.errors import (
     MotorpoolError,
     OverloadedError,
@@ -18,7 +19,6 @@ from ..core.errors import (
 from ..core.model import Result, RuntimeModel, unwrap
 from ..core.rows import Prediction, PredictRequest, size_in_bytes
 from ..core.scheduling import Scheduler
-from ..core.shared import SharedMemory
 from ..core.specs import Array, Playback, Spaces
 from ..protos import policy_pb2 as pb
 from .compression import compressed
@@ -61,7 +61,8 @@ class RemoteModel(RuntimeModel):
             await model._link.close()
             raise
         model._route_id, model.alias = reply.route_id, reply.model
-        model.spec, model.wants_history = codec.decode_model_spec(reply.spec), reply.wants_history
+        model.spec = spec_codec.decode_model_spec(reply.spec)
+        model.wants_history = reply.wants_history
         return model
 
     async def predict(self, request: PredictRequest) -> Prediction:
@@ -99,12 +100,9 @@ class RemoteModel(RuntimeModel):
     async def _send(
         self, route_id: str, requests: Sequence[PredictRequest], timeout_s: float
     ) -> list[Result]:
-        def encode(memory: SharedMemory | None) -> bytes:
-            message = pb.PredictStreamRequest(timeout_ms=math.ceil(timeout_s * 1000))
-            for request in requests:
-                codec.encode_request(route_id, request, message.requests.add(), memory)
-            return message.SerializeToString()
-
+        encode = partial(
+            codec.encode_stream_message, route_id, requests, math.ceil(timeout_s * 1000)
+        )
         try:
             if self._released:
                 raise RouteLostError("the connection is closed")
@@ -172,11 +170,11 @@ class RemoteModel(RuntimeModel):
         spaces, playback = self._terms.spaces, self._terms.playback
         message = pb.ResolveRequest(
             model=self.alias,
-            observations=codec.encode_specs(
+            observations=spec_codec.encode_specs(
                 spaces.observations
                 and {key: replace(spec, bounds=None) for key, spec in spaces.observations.items()}
             ),
-            actions=codec.encode_specs(spaces.actions),
+            actions=spec_codec.encode_specs(spaces.actions),
             horizon=playback.horizon,
             prefetch=playback.prefetch,
             ensemble=playback.ensemble,

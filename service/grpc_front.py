@@ -8,7 +8,7 @@ from google.protobuf.message import Message
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from ..core import codec
+from ..core import codec, spec_codec
 from ..core.errors import (
     InvalidInputError,
     MotorpoolError,
@@ -131,7 +131,7 @@ class GrpcFront:
 
     async def _resolve(self, message: pb.ResolveRequest, context: Context) -> Message:
         spaces = Spaces(
-            *(codec.decode_specs(message, side) for side in ("observations", "actions"))
+            *(spec_codec.decode_specs(message, side) for side in ("observations", "actions"))
         )
         playback = Playback(
             horizon=message.horizon if message.HasField("horizon") else None,
@@ -145,7 +145,7 @@ class GrpcFront:
         return pb.ResolveResponse(
             route_id=route_id,
             model=route.alias,
-            spec=codec.encode_model_spec(route.spec),
+            spec=spec_codec.encode_model_spec(route.spec),
             wants_history=route.wants_history,
             local_socket=self._local
             and pb.LocalSocket(
@@ -203,5 +203,5 @@ class _Gate(grpc.aio.ServerInterceptor):
 
 
 def _model(entry: Entry) -> pb.Model:
-    spec = codec.encode_model_spec(entry.model.spec)
+    spec = spec_codec.encode_model_spec(entry.model.spec)
     return pb.Model(alias=entry.alias, spec=spec, version=entry.version)

@@ -1,7 +1,7 @@
 """Sends many clients' single rows together, for a policy that keeps nothing between steps.
 
 For a small model, a request's way through the dispatch costs several times its row's share of the
-forward pass. So the rows that are read in one turn of the event loop go as one request.
+forward pass. So the rows that arrive together go as one request.
 """
 
 import asyncio
@@ -10,6 +10,7 @@ from collections.abc import Awaitable
 import numpy as np
 
 from ..core.errors import MotorpoolError
+from ..core.grouping import let_arrivals_join
 from ..core.ids import new_episode_ids
 from ..core.model import RuntimeModel, as_error
 from ..core.rows import PredictRequest, concatenate
@@ -40,6 +41,7 @@ class RowPool:
         return future
 
     async def _send(self, waiting: list[_Waiting]) -> None:
+        await let_arrivals_join(waiting.__len__)
         if waiting is self._waiting:
             self._waiting = []
         if (lacking := len(waiting) - len(self._episodes)) > 0:

@@ -22,8 +22,11 @@ def large(seed):
     return np.random.default_rng(seed).normal(size=(2, 30_000)).astype(np.float32)
 
 
-def test_large_observations_arrive_whole_and_their_memory_is_let_go(server):
-    with connect(server.address, model="doubler") as policy, policy.episode() as episode:
+def test_large_observations_arrive_whole_and_their_memory_is_let_go(server, transport):
+    with (
+        connect(server.address, model="doubler", transport=transport) as policy,
+        policy.episode() as episode,
+    ):
         for observation in (
             large(0),
             np.asfortranarray(large(1)),
@@ -32,7 +35,7 @@ def test_large_observations_arrive_whole_and_their_memory_is_let_go(server):
             large(3).astype(float),
         ):
             np.testing.assert_array_equal(episode.act(observation), 2 * observation)
-        assert mappings(server.process.pid) == 1
+        assert mappings(server.process.pid) == (transport == "auto")
     until(lambda: mappings(server.process.pid) == 0)
 
 
