@@ -68,10 +68,10 @@ check: setup generated
 	done
 
 bench: export-environment $(PEERS)
-	$(BIN)/python -m benchmarks $(ARGS)
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m benchmarks $(ARGS)
 
 bench-gpu: setup
-	$(BIN)/python -m benchmarks gpu
+	$(BIN)/python -m benchmarks gpu $(ARGS)
 
 protos: generated
 	cp $(GENERATED)/* protos/

@@ -14,7 +14,7 @@ NAMES = (*SERVING, "adapters", "prefetch", "results", "language", "manipulation"
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    choices = f"{', '.join(NAMES)}, or serving for the first {len(SERVING)}"
+    choices = f"{', '.join(NAMES)}; serving for the first {len(SERVING)}; or gpu"
     parser.add_argument("names", nargs="*", metavar="NAME", help=choices)
     parser.add_argument("--quick", action="store_true", help="serving takes one short turn")
     parser.add_argument("--no-peers", action="store_true", help="serving leaves the peers out")
@@ -23,7 +23,7 @@ def main() -> None:
     names = [n for name in arguments.names for n in (SERVING if name == "serving" else [name])]
     if not released.AVAILABLE:
         sys.exit("The benchmarks need the released policies: see docs/development.md.")
-    if unknown := set(names) - set(NAMES):
+    if unknown := set(names) - {*NAMES, "gpu"}:
         sys.exit(f"There is no benchmark {min(unknown)}. The choices are: {choices}")
     missed = 0
     for name in names or NAMES:

@@ -12,11 +12,17 @@ STATE = ("h_in", "c_in")
 """An LSTM's inputs, [1, rows, size]. Their next values follow the action in the outputs."""
 
 
-def session(path: str, threads: int = 1) -> ort.InferenceSession:
+def session(path: str, threads: int = 1, device: str = "cpu") -> ort.InferenceSession:
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 3
-    return ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    if device == "cpu":
+        return ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    ort.preload_dlls()
+    model = ort.InferenceSession(path, options, [("CUDAExecutionProvider", {"use_tf32": "0"})])
+    if "CUDAExecutionProvider" not in model.get_providers():
+        raise RuntimeError("ONNX Runtime fell back to the CPU")
+    return model
 
 
 def zero_state(model: ort.InferenceSession, rows: int) -> dict[str, np.ndarray]:
@@ -81,12 +87,13 @@ class Forward:
     """Actions for an observation, or for rows of them.
 
     A file that is recurrent, or whose batch is 1, is run for one set of lanes, whose state is kept
-    here. The settings are `threads`, between which the rows are split, and `intra_op`, the threads
-    within each op.
+    here. The settings are `threads`, between which the rows are split, `intra_op`, the threads
+    within each op, and `device`.
     """
 
     def __init__(self, job: Job) -> None:
-        self._model = model = session(job.load.model.given, job.settings.get("intra_op", 1))
+        intra_op, device = job.settings.get("intra_op", 1), job.settings.get("device", "cpu")
+        self._model = model = session(job.load.model.given, intra_op, device)
         self.inputs = [port for port in model.get_inputs() if port.name not in STATE]
         self._name, self._rank = self.inputs[0].name, len(self.inputs[0].shape)
         self._outputs = [port.name for port in model.get_outputs()]

@@ -203,7 +203,8 @@ class Running(contextlib.ExitStack):
         if side.server == "ours":
             wire = self.settings.get("wire")
             front = (f"--{wire.replace('_', '-')}", "127.0.0.1:0") if wire else ()
-            ours = self.enter_context(production_server(self._job.load.model.released, *front))
+            options = (*front, "--device", self.settings.get("device", "cpu"))
+            ours = self.enter_context(production_server(self._job.load.model.released, *options))
             address = getattr(ours, wire or "address").removeprefix("ws://")
             self._job, process = dataclasses.replace(self._job, address=address), ours.process
         else:

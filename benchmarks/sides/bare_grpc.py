@@ -26,6 +26,7 @@ def serve(job: Job) -> None:
 
 async def _serve(job: Job) -> None:
     forward, loop, waiting = Forward(job), asyncio.get_running_loop(), []
+    alone = job.settings.get("alone")  # A run for each request, with no batching.
     row_type = np.dtype([(p.name, _DTYPES[p.type], tuple(p.shape[1:])) for p in forward.inputs])
 
     def run_batch() -> None:
@@ -39,9 +40,11 @@ async def _serve(job: Job) -> None:
 
     async def stream(_: object, context: Any) -> None:
         while (row := await context.read()) is not grpc.aio.EOF:
-            if not waiting:
-                loop.call_soon(run_batch)
             waiting.append((row, future := loop.create_future()))
+            if alone:
+                run_batch()
+            elif len(waiting) == 1:
+                loop.call_soon(run_batch)
             await context.write(await future)
 
     server = grpc.aio.server()

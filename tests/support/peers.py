@@ -49,6 +49,6 @@ def python(*arguments, **options):
 
 
 def call(function, **arguments):
-    """Runs a function of benchmarks/peer.py."""
+    """Runs a function of benchmarks/language_peer.py."""
     given = json.dumps(arguments, default=str)
-    return json.loads(python("-P", ROOT / "benchmarks" / "peer.py", function, input=given))
+    return json.loads(python("-P", ROOT / "benchmarks" / "language_peer.py", function, input=given))

@@ -1,6 +1,6 @@
 """What runs in the peers' environment: transformers as the reference, and onnxruntime-genai.
 
-python benchmarks/peer.py FUNCTION < arguments.json > result.json
+python benchmarks/language_peer.py FUNCTION < arguments.json > result.json
 """
 
 import contextlib
