@@ -148,9 +148,8 @@ class OnnxForward(Forward):
         real = np.arange(len(inputs[self._ports[0].name]))[rows]
         padded = np.pad(real, (0, (1 << (len(real) - 1).bit_length()) - len(real)), "edge")
         outputs, bad_state = self._run_rows(inputs, cells, padded)
-        return take(outputs, slice(len(real))), None if bad_state is None else bad_state[
-            : len(real)
-        ]
+        kept = slice(len(real))
+        return take(outputs, kept), None if bad_state is None else bad_state[kept]
 
     def _run_rows(self, inputs: Tensors, cells: Cells | None, rows: slice | Array) -> _Outcome:
         feeds: dict[str, Any] = {p.name: p.from_rows(inputs[p.name][rows]) for p in self._ports}

@@ -88,7 +88,7 @@ class VisionTower:
         self, shape: VisionShape, weights: Weights, core: KvCore, device: Device, threads: int
     ) -> None:
         self.shape, self._core = shape, core
-        # With a thousand patches at once it isn't memory that limits it, so int8 is no faster.
+        # Never int8: it would save a fifth of the time, and move the embeddings by 3%.
         half = core.decoder.dtype == np.float16
         graph = _VisionGraph(shape, weights, "float16" if half else "float32")
         self._session = graph.session({"pixels": np.float32}, ["embeddings"], device, threads)

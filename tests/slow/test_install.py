@@ -125,5 +125,6 @@ def test_the_gpu_extra_serves_on_the_cpu_but_never_falls_back_to_it(wheel, tmp_p
     inspect = (program, "inspect", CHEETAH)
     (programs / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: a card'\n")
     (programs / "nvidia-smi").chmod(0o755)
-    shown = run(*inspect, code=1, PATH=f"{programs}:{os.environ['PATH']}")
+    path = f"{programs}:{os.environ['PATH']}"
+    shown = run(*inspect, code=1, PATH=path, CUDA_VISIBLE_DEVICES="0")
     assert "CUDA isn't available: it failed to start" in shown
