@@ -140,10 +140,9 @@ class _Client:
     async def _infer(
         self, message: Any, episode: Episode | None, row: int | None
     ) -> dict[str, Any]:
-        observations = await self._session.read(message)
         if episode is None:
-            return named("actions", await self._session.chunk(observations, row))
-        action = await episode.act(observations)
+            return named("actions", await self._session.chunk(message, row))
+        action = await episode.act(message)
         if self._behavior:
             return named("action", action)
         # A chunk of one frame: a client that would play more fails, instead of skipping steps.
@@ -179,6 +178,7 @@ class _Client:
         return key
 
     async def _begin(self, key: Hashable) -> None:
+        episode = await self._session.begin()  # First, since it may take up a new version.
         if key in self._begun and not self._just_reset and needs_episodes(self._session.spec):
             raise self._session.refused(
                 EpisodeLostError(
@@ -186,7 +186,7 @@ class _Client:
                     "many others began. Each episode needs an id that has never been used"
                 )
             )
-        self._episodes[key], self._just_reset = await self._session.begin(), False
+        self._episodes[key], self._just_reset = episode, False
         if key is not None:
             self._begun[key] = None
         if len(self._begun) > _MAX_BEGUN:

@@ -51,8 +51,7 @@ class _Client:
             raise self._session.refused(InvalidInputError("a message has a type and a payload"))
         if kind == "observation":
             self._episode = self._episode or await self._begin()
-            observations = await self._session.read(payload)
-            return "action", named("actions", await self._episode.act(observations))
+            return "action", named("actions", await self._episode.act(payload))
         if kind == "hello":
             return "hello", _hello(payload)
         if kind in ("episode_start", "episode_end"):

@@ -1,6 +1,7 @@
 """A WebSocket client's requests and episodes. Those wires have no ids, so the server keeps them."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Awaitable, Mapping
 from typing import Any
 
@@ -8,7 +9,13 @@ import numpy as np
 
 from ..adapters.stepper import Stepper
 from ..core.checks import check_observations
-from ..core.errors import InvalidInputError, MotorpoolError, RouteLostError, TooLargeError
+from ..core.errors import (
+    EpisodeLostError,
+    InvalidInputError,
+    MotorpoolError,
+    RouteLostError,
+    TooLargeError,
+)
 from ..core.ids import new_episode_ids
 from ..core.nesting import flatten, leaves_to_tensors, nest, renamed
 from ..core.packing import ImageFile, unpack
@@ -16,7 +23,7 @@ from ..core.rows import PredictRequest
 from ..core.scheduling import OnLoop
 from ..core.specs import UNNAMED, Array, ModelSpec, Playback, Tensors
 from .ws_pool import only_row
-from .ws_routes import ClientRoute, Routes
+from .ws_routes import ClientRoute, Routes, needs_episodes
 
 _ONE = np.ones(1, bool)
 
@@ -26,6 +33,9 @@ class Session:
         self._routes, self._dispatch = routes, routes.dispatch
         self._alias, self._renames = alias, renames
         self._route: ClientRoute | None = None
+        """Where new episodes begin."""
+        self._num_episodes: Counter[ClientRoute] = Counter()
+        """An earlier route is kept until its episodes have ended."""
         self._lone_rows: list[tuple[Array, int]] = []
 
     @property
@@ -41,9 +51,9 @@ class Session:
         except MotorpoolError as error:
             raise self.refused(error) from None
 
-    async def read(self, observation: Any) -> Tensors:
+    async def read(self, route: ClientRoute, observation: Any) -> Tensors:
         """One row's tensors, from a message's map."""
-        spec = (route := self._open()).spec
+        spec = route.spec
         try:
             if not isinstance(observation, dict):
                 raise InvalidInputError("expected an observation that is a map")
@@ -60,43 +70,20 @@ class Session:
         except MotorpoolError as error:
             raise self.refused(error) from None
 
-    async def chunk(self, observations: Tensors, row: int | None = None) -> Tensors:
+    async def chunk(self, observation: Any, row: int | None = None) -> Tensors:
         """The whole chunk, from a policy that needs no episodes. `row` is for one of a batch."""
-        try:
-            return await self._chunk(self._open(), observations, row)
-        except RouteLostError:  # It expired while the client was silent.
-            route = self._open()
-            return await self._chunk(route, check_observations(observations, route.spec, 1), row)
-
-    async def begin(self, seed: int | None = None) -> "Episode":
-        if self._route is not None and self._routes.is_outdated(self._route):
-            await self.close()
         route = self._open()
-        if route.pool is not None:
-            return Episode(self, None)
-        stepper = Stepper(route, 1, Playback(), OnLoop())
-        stepper.start(_ONE, None if seed is None else np.array([seed], np.uint64))
-        return Episode(self, stepper)
+        try:
+            return await self.predict(route, await self.read(route, observation), row)
+        except RouteLostError:  # It expired while the client was silent, or was unloaded.
+            if why := needs_episodes((route := self._open()).spec):
+                raise RouteLostError(f"another policy is now served here, and {why}") from None
+            return await self.predict(route, await self.read(route, observation), row)
 
-    def refused(self, error: MotorpoolError) -> MotorpoolError:
-        return self._dispatch.refused(error)
-
-    async def close(self) -> None:
-        route, self._route = self._route, None
-        if route is not None:
-            await self._routes.leave(route)
-
-    def _open(self) -> ClientRoute:
-        if self._route is None or self._route.lost:
-            try:
-                self._route = self._routes.join(self._alias)
-            except MotorpoolError as error:
-                raise self.refused(error) from None
-        return self._route
-
-    def _chunk(
-        self, route: ClientRoute, observations: Tensors, row: int | None
+    def predict(
+        self, route: ClientRoute, observations: Tensors, row: int | None = None
     ) -> Awaitable[Tensors]:
+        """As `chunk`, for what `read` gave."""
         if route.pool is not None:
             alone = route.num_clients == 1 and row is None
             return route.pool.run_alone(observations) if alone else route.pool.submit(observations)
@@ -108,26 +95,74 @@ class Session:
         self._lone_rows[row] = episode, step + 1
         return only_row(route, PredictRequest(episode, np.array([step]), observations))
 
+    async def begin(self, seed: int | None = None) -> "Episode":
+        if (old := self._route) is not None and self._routes.is_outdated(old):
+            self._route = None
+            if old not in self._num_episodes:
+                await self._routes.leave(old)
+        self._num_episodes[route := self._open()] += 1
+        if route.pool is not None:
+            return Episode(self, route, None)
+        stepper = Stepper(route, 1, Playback(), OnLoop())
+        stepper.start(_ONE, None if seed is None else np.array([seed], np.uint64))
+        return Episode(self, route, stepper)
+
+    async def resume(self, lost: ClientRoute) -> ClientRoute:
+        """Moves an episode that has no state to an open route of the same version."""
+        if (route := self._open()).version != lost.version:
+            raise EpisodeLostError("the version that this episode began on is no longer served")
+        self._num_episodes[route] += 1
+        await self.ended(lost)
+        return route
+
+    async def ended(self, route: ClientRoute) -> None:
+        self._num_episodes[route] -= 1
+        if not self._num_episodes[route]:
+            del self._num_episodes[route]
+            if route is not self._route:
+                await self._routes.leave(route)
+
+    def refused(self, error: MotorpoolError) -> MotorpoolError:
+        return self._dispatch.refused(error)
+
+    async def close(self) -> None:
+        for route in filter(None, {self._route, *self._num_episodes}):
+            await self._routes.leave(route)
+
+    def _open(self) -> ClientRoute:
+        if self._route is None or self._route.lost:
+            try:
+                self._route = self._routes.join(self._alias)
+            except MotorpoolError as error:
+                raise self.refused(error) from None
+        return self._route
+
 
 class Episode:
     """Its client asks at every step, and chunks are played here as the driver plays them."""
 
-    def __init__(self, session: Session, stepper: Stepper | None) -> None:
+    def __init__(self, session: Session, route: ClientRoute, stepper: Stepper | None) -> None:
         """A pooled policy has nothing to remember or replay, and so no stepper."""
-        self._session, self._stepper = session, stepper
+        self._session, self._route, self._stepper = session, route, stepper
 
-    async def act(self, observations: Tensors) -> Tensors:
-        if self._stepper is None:
-            actions = await self._session.chunk(observations)
-        else:
+    async def act(self, observation: Any) -> Tensors:
+        observations = await self._session.read(self._route, observation)
+        if self._stepper is not None:
             actions, faults = await self._stepper.step(observations)
             if faults:
                 raise faults[0].error
+        else:
+            try:
+                actions = await self._session.predict(self._route, observations)
+            except RouteLostError:
+                self._route = await self._session.resume(self._route)
+                actions = await self._session.predict(self._route, observations)
         return {key: values[0] for key, values in actions.items()}
 
     async def end(self) -> None:
         if self._stepper is not None:
             await self._stepper.close()
+        await self._session.ended(self._route)
 
 
 def named(name: str, actions: Tensors) -> dict[str, Any]:

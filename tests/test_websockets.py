@@ -467,3 +467,37 @@ def test_an_episode_finishes_on_its_version_and_the_next_takes_the_new_one(model
         client.tell("episode_start", {})
         np.testing.assert_array_equal(client.ask(message)["actions"], new)
         assert server.metric("routes") == 1
+
+
+def test_one_connections_episodes_each_keep_their_version(models):
+    admin, observations = {"MOTORPOOL_ADMIN_TOKEN": "admin"}, seen(models / "mlp.onnx", 3)
+    old, new = (alone(models / f"{name}.onnx", observations) for name in ("mlp", "lstm"))
+    arguments = (f"walk={models / 'mlp.onnx'}", *FRONTS, "--models-dir", models)
+    with Server(*arguments, "--openpi-episodes", "key:id", env=admin) as server:
+        with openpi(server.openpi) as client:
+            client.ask({"obs": observations[0], "id": "early"})
+            motorpool("load", "walk=lstm.onnx", "--replace", "--server", server.address, env=admin)
+            for step, observation in enumerate(observations):
+                for name, expected in (("late", new), ("early", old)):
+                    reply = client.ask({"obs": observation, "id": name})
+                    np.testing.assert_array_equal(reply["actions"][0], expected[step])
+        until(lambda: server.metric("routes") == 0)
+
+
+def test_a_lost_route_is_not_made_up_for_with_a_policy_that_needs_episodes(models):
+    admin, message = {"MOTORPOOL_ADMIN_TOKEN": "admin"}, {"obs": np.ones(4)}
+    arguments = (f"walk={models / 'mlp.onnx'}", *FRONTS, "--models-dir", models)
+    with (
+        Server(*arguments, env=admin) as server,
+        openpi(server.openpi) as stock,
+        vla_eval(server.vla_eval) as harness,
+    ):
+        assert "actions" in stock.ask(message).keys() & harness.ask(message).keys()
+        motorpool("unload", "walk", "--server", server.address, env=admin)
+        motorpool("load", "walk=lstm.onnx", "--server", server.address, env=admin)
+        assert "recurrent" in stock.ask(message)
+        for _ in range(2):
+            assert harness.ask(message)["error"].startswith("episode_lost")
+        harness.tell("episode_start", {})
+        expected = alone(models / "lstm.onnx", [np.ones(4)])[0]
+        np.testing.assert_array_equal(harness.ask(message)["actions"], expected)
