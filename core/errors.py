@@ -126,4 +126,4 @@ def nearest(name: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the likeliest meant, and all the choices."""
     known = sorted(known)
     close = difflib.get_close_matches(name[:200], known, n=1)
-    return (f"did you mean {close[0]!r}? " if close else "") + f"The choices are: {listed(known)}"
+    return (f"did you mean {close[0]!r}? The" if close else "the") + f" choices are {listed(known)}"

@@ -91,7 +91,9 @@ def as_error(error: Exception) -> MotorpoolError:
     """What to tell the caller of an exception. An unexpected one's traceback goes to the log."""
     if isinstance(error, MotorpoolError):
         return error
-    summary = f"{type(error).__name__}: {error}".strip().partition("\n")[0][:500]
+    first, *rest = f"{type(error).__name__}: {error}".strip().splitlines()
+    # TorchScript's errors, for one, end with their cause.
+    summary = " ... ".join(line.strip()[:500] for line in (first, *rest[-1:]))
     if next(_occurrences(summary, int(time.monotonic()))) == 0:
         log.error("the model failed", exc_info=error)
     return BackendFailedError(f"the model failed: {summary}")

@@ -93,7 +93,7 @@ class OpenpiModel(RuntimeModel):
         socket = WebSocket(max_bytes=_MAX_REPLY_BYTES)
         try:
             async with asyncio.timeout(self._endpoint.timeout_s):
-                await picows.ws_connect(
+                _, listener = await picows.ws_connect(
                     lambda: socket,
                     url,
                     ssl_context=self._tls,
@@ -102,6 +102,8 @@ class OpenpiModel(RuntimeModel):
                     max_frame_size=_MAX_REPLY_BYTES,
                     max_redirects=0,
                 )
+                if listener is not socket:  # It is None if the peer hung up on the handshake.
+                    raise ConnectionResetError("it doesn't speak WebSocket")
                 try:
                     await socket.receive()
                 except BaseException:

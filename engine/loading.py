@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 DeviceChoice: TypeAlias = str
 """auto, cpu or cuda, and then any options, as in "cuda+graphs+pinned"."""
 
-_KINDS = ("auto", "cpu", "cuda")
 LOSSY_OPTIONS = frozenset({"fp16", "tensorrt"})
 _OPTIONS = ("pinned", "graphs", "images", "overlap", *sorted(LOSSY_OPTIONS))
 
@@ -30,9 +29,11 @@ row's bits the same in any batch. It goes by size, since a timing could flip bet
 def parse_device(choice: DeviceChoice) -> tuple[str, frozenset[str]]:
     """The kind of device, and the options. Raises PolicyError."""
     kind, *options = choice.split("+")
-    for word, known in ((kind, _KINDS), *((option, _OPTIONS) for option in options)):
-        if word not in known:
-            raise PolicyError(f"the device can't be {choice!r}: {nearest(word, known)}")
+    if kind not in ("auto", "cpu", "cuda"):
+        raise PolicyError(f"the device can't be {choice!r}: it is auto, cpu or, for a GPU, cuda")
+    for option in options:
+        if option not in _OPTIONS:
+            raise PolicyError(f"the device can't be {choice!r}: {nearest(option, _OPTIONS)}")
     if {"graphs", "tensorrt"} <= set(options):
         raise PolicyError("+graphs and +tensorrt don't go together")
     return kind, frozenset(options)

@@ -11,6 +11,7 @@ from gymnasium.spaces import Discrete
 
 from motorpool import core
 from motorpool.core import MockModel, Playback, Prediction, PredictRequest, RowFault, Spaces
+from motorpool.core.model import as_error
 from motorpool.driver.spaces import to_specs
 from motorpool.engine import load_policy
 from motorpool.service.dispatch import Dispatch
@@ -221,3 +222,8 @@ async def test_a_large_request_runs_at_once_and_others_merge_behind_it(cancelled
     service.model.open()
     await asyncio.gather(*behind)
     assert (service.model.passes, large.cancelled()) == ([[64], [1, 64]], cancelled)
+
+
+def test_a_models_error_of_several_lines_keeps_its_first_and_its_last():
+    error = as_error(RuntimeError("An operation failed.\n  File 'model.py'\nShapes don't match\n"))
+    assert str(error).endswith("RuntimeError: An operation failed. ... Shapes don't match")

@@ -126,7 +126,7 @@ def test_fp16_is_served_only_within_the_profiles_tolerance(tmp_path):
 @pytest.mark.parametrize(
     ("device", "message"),
     [
-        ("gpu", "choices are"),
+        ("gpu", "for a GPU, cuda"),
         ("cpu+graph", "did you mean 'graphs'"),
         ("cpu+tensorrt", "needs CUDA"),
     ],

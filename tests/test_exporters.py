@@ -279,3 +279,12 @@ def test_pixels_are_never_cast_to_floats_by_guess(tmp_path):
     policy = load_policy(graphs.echo(tmp_path / "m.onnx", 3, 2, 2))
     with pytest.raises(InvalidInputError, match="range used in training"):
         play(policy, [np.zeros((3, 2, 2), np.uint8)])
+
+
+@pytest.mark.parametrize("link", ["symlink_to", "hardlink_to"])
+def test_linked_weights_are_refused_with_the_remedy(models, tmp_path, link):
+    model, path = onnx.load(models / "mlp.onnx"), tmp_path / "m.onnx"
+    onnx.save(model, path, save_as_external_data=True, location="m.data", size_threshold=0)
+    getattr(tmp_path / "m.data", link)((tmp_path / "m.data").rename(tmp_path / "blob"))
+    with pytest.raises(PolicyError, match="Copy it"):
+        load_policy(path)

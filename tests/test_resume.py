@@ -165,3 +165,11 @@ def test_a_policy_with_no_hash_resumes_only_when_vouched_for(tmp_path):
     assert "pass --resume" in motorpool(*arguments, "--episodes", 5, code=1)
     motorpool(*arguments, "--episodes", 5, "--resume")
     assert count_episodes(tmp_path) == 5
+
+
+def test_a_run_that_scored_nothing_leaves_its_folder_to_the_corrected_command(tmp_path):
+    plan = ("rollout", WALK, "--policy", "mock", "--episodes", 1, "--workers", 1, "--out", tmp_path)
+    motorpool(*plan, "--env-arg", "trouble=die", "--env-arg", "troubled=[0]", code=1)
+    assert summary_of(tmp_path)["episodes"] == 0
+    motorpool(*plan)
+    assert (summary_of(tmp_path)["episodes"], summary_of(tmp_path)["errors"]) == (1, 0)

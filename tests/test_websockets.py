@@ -18,7 +18,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from websockets.sync.client import connect as dial
 
-from motorpool.core import InvalidInputError, Spaces, TensorSpec, TooLargeError
+from motorpool.core import InvalidInputError, Spaces, TensorSpec, TooLargeError, UnreachableError
 from motorpool.core.conformance import CHECKS
 from motorpool.core.packing import pack_openpi, pack_vla_eval, unpack
 from motorpool.driver import connect
@@ -425,6 +425,12 @@ def test_a_rollout_over_the_openpi_wire_equals_one_in_process(tmp_path):
         assert "'obs' is missing" in wrong
     assert "no openpi server answers" in motorpool(*hosted, code=1)
     assert outcomes(tmp_path / "hosted") == outcomes(tmp_path / "local")
+
+
+async def test_a_port_that_is_not_a_websocket_is_refused_at_once(stock):
+    model = OpenpiModel(OpenpiEndpoint(url=f"ws://{stock.address}"), Spaces())
+    with pytest.raises(UnreachableError, match="doesn't speak WebSocket"):
+        await model.connect()
 
 
 def test_a_stock_client_is_not_moved_to_a_version_that_needs_episodes(models):

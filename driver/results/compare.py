@@ -127,4 +127,7 @@ def _caveats(run_a: Run, a: Scores, run_b: Run, b: Scores) -> list[str]:
 def _shown(value: Any) -> str:
     if not isinstance(value, list):
         return str(value)
-    return ", ".join(f"{task['env']} {task['kwargs'] or ''}".strip() for task in value)
+    return ", ".join(
+        f"{task['env']} {task['kwargs'] or ''}".strip() + " with --vector" * task["vector"]
+        for task in value
+    )

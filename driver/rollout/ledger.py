@@ -43,7 +43,9 @@ class Ledger:
         self.begun = False
         self.folder = None if settings.out is None else Folder(Path(settings.out))
         try:
-            if self.folder is not None and (earlier := self.folder.earlier()) is not None:
+            earlier = self.folder and self.folder.earlier()
+            # One that scored nothing has nothing to lose, and its command has likely been fixed.
+            if earlier is not None and next(earlier.episodes(), None) is not None:
                 self._refuse_differences(earlier.header["plan"], plan)
                 if not settings.resume and any("<" in task["env"] for task in described):
                     raise InvalidInputError(

@@ -81,6 +81,8 @@ class Graph:
             with path.open("rb") as file:
                 pointer = file.read(23) == b"version https://git-lfs"
             why = "it is a Git LFS pointer; run `git lfs pull`" if pointer else error
+            if path.suffix in (".py", ".pt", ".pth", ".ckpt"):
+                why = "export it, or name a function that loads it, as module:factory"
             raise PolicyError(f"{path} isn't an ONNX model: {why}") from None
         if model.functions:
             model = onnx.inliner.inline_local_functions(model)
@@ -88,8 +90,10 @@ class Graph:
         outside = list(filter(external.uses_external_data, _tensors(model.graph)))
         weights = dict.fromkeys(external.ExternalDataInfo(tensor).location for tensor in outside)
         for name in weights:
-            if not (path.parent / name).is_file():
+            if not (file := path.parent / name).is_file():
                 raise PolicyError(f"{path} keeps its weights in {name!r}, which isn't beside it")
+            if file.is_symlink() or file.stat().st_nlink > 1:
+                raise PolicyError(f"{file} is a link, which ONNX reads no weights through. Copy it")
         graph = cls(path, model, (path.name, *weights))
         fits = graph.num_bytes <= MAX_INLINE_BYTES
         for tensor in outside:
