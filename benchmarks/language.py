@@ -22,7 +22,8 @@ from .harness import Figure, interleaved, share
 
 CHATS, TURNS, SYSTEM_TOKENS, TURN_TOKENS, REPLY_TOKENS = 16, 4, 512, 24, 32
 WAYS = ("one generator", "a generator on each core", "one batch")
-PROSE = "".join(page.read_text() for page in sorted((ROOT / "docs").glob("*.md")))
+_PAGES = sorted((ROOT / "docs").glob("*.md"))
+PROSE = "".join(page.read_text() for page in _PAGES).replace("<", "")  # So no special tokens.
 
 
 def genai_folder() -> Path:
