@@ -40,11 +40,11 @@ class TimedModel(RuntimeModel):
     it go as the next. With any other, each group's predict goes out at once.
     """
 
-    def __init__(self, route: RuntimeModel, journal: Journal) -> None:
+    def __init__(self, route: RuntimeModel, journal: Journal, *, num_groups: int) -> None:
         self.spec, self.wants_history = route.spec, route.wants_history
         self._route, self._journal = route, journal
         self._predict = route.predict
-        if route.fuses_predicts:
+        if route.fuses_predicts and num_groups > 1:
             self._predict = GroupQueue(route.predict_group, max_rows=2**31).submit
 
     async def predict(self, request: PredictRequest) -> Prediction:

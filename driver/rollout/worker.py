@@ -114,8 +114,8 @@ class Worker(Handle):
 
     async def _play(self, task: int, journal: Journal) -> None:
         assert self._route is not None
-        model, name = TimedModel(self._route, journal), self._job.tasks[task].describe()["name"]
-        queue = map(int, self._episodes(task))
+        model = TimedModel(self._route, journal, num_groups=len(self._groups))
+        name, queue = self._job.tasks[task].describe()["name"], map(int, self._episodes(task))
         try:
             async with asyncio.TaskGroup() as running:
                 for envs in self._groups:
