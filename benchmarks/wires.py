@@ -27,8 +27,11 @@ def against_own_server(
     wire: str, *, stock: bool, clients: int = CLIENTS, metric: Metric = RATE, **target: float
 ) -> Iterator[Results | Figure]:
     client, name = wire if stock else "light", NAMES[wire]
-    ours = Side("motorpool", "ours", client, [{"wire": wire}])
-    theirs = Side(f"{name}'s server", wire, client, [{"wire": wire} | s for s in SETTINGS[wire]])
+    # openpi's client blocks, and 32 of its threads in one process spend their time on the GIL.
+    counts = (1, 4, 8) if client == "openpi" and clients > 1 else (1,)
+    ways = [{"wire": wire, "processes": count} for count in counts]
+    ours = Side("motorpool", "ours", client, ways)
+    theirs = Side(f"{name}'s server", wire, client, [w | s for w in ways for s in SETTINGS[wire]])
     title = f"{clients} {'stock' if stock else 'light'} {name} client{'s' * (clients > 1)}"
     load = Load(model=models.go1(), clients=clients)
     yield (results := contest(title, [ours, theirs], load, metric, turns=5 if target else 3))
