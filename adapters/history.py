@@ -64,7 +64,7 @@ class Window:
 
 
 class PastChunks:
-    """The model's latest outputs, from which the action that really ran is looked up.
+    """An episode's latest chunks, from which the action that really ran is looked up.
 
     With prefetch, a client plays from the chunk before the last, so two are kept.
     """

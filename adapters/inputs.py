@@ -26,6 +26,8 @@ class Batch:
     counts: Array | None
     """How many of the frames in `past` each row has."""
     cells: Cells | None
+    last_action: Array | None = None
+    """[rows, size]: the final action that ran last, or NaN at step 0. Only a guard needs it."""
 
 
 class _Piece:

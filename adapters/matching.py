@@ -74,6 +74,11 @@ def agree_horizon(spec: ModelSpec, playback: Playback) -> int:
         raise UnsupportedError(
             f"a recurrent policy needs evenly spaced predicts: use a prefetch of 0 or {horizon}"
         )
+    if spec.limits_change and (lead or playback.ensemble is not None):
+        raise UnsupportedError(
+            "[guard] max_change holds only if each chunk is played from its first frame, as it is: "
+            "use neither prefetch nor ensemble"
+        )
     if playback.ensemble is not None and spec.reads_previous_action:
         raise UnsupportedError(
             "this policy reads its previous action, and an ensembled action is none of its own"

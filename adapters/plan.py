@@ -42,8 +42,8 @@ class Plan:
     def __init__(self, manifest: Manifest, signature: Signature, statistics: Statistics) -> None:
         """Raises PolicyError, naming the key, for declarations that don't fit the model."""
         sole = next(iter(signature.outputs.values())) if len(signature.outputs) == 1 else None
-        action_size = None if sole is None else math.prod(size or 1 for size in sole.shape)
-        sources = Sources(statistics, action_size=action_size)
+        output_size = _size(signature.outputs)
+        sources = Sources(statistics, action_size=output_size)
         declared = _declarations(manifest, signature)
         self._inputs = {
             name: InputAdapter(name, declared.get(name, Input()), target, sources)
@@ -68,20 +68,25 @@ class Plan:
         self._defaults = sources.defaults
         self._observations = sources.observations
         self._images = [key for key, spec in sources.observations.items() if spec.image]
-        self._past_chunks = None
+        actions = signature.outputs
+        if self._action is not None:
+            actions = dict.fromkeys(actions, self._action.spec)
+        self.action_size = _size(actions)
+        """Of the final action, where there is only one."""
+        self._past_chunks = self._past_actions = None
         if sources.reads_previous_action:
-            self._past_chunks = PastChunks(frames=signature.chunk, size=action_size or 0)
+            self._past_chunks = PastChunks(frames=signature.chunk, size=output_size or 0)
+        if manifest.guard is not None and manifest.guard.given("max_change"):
+            self._past_actions = PastChunks(frames=signature.chunk, size=self.action_size or 0)
+        pasts = [*filter(None, (self._past_chunks, self._past_actions))]
         history_bytes = sum(adapter.history_bytes for adapter in self._inputs.values())
-        chunk_bytes = 0 if self._past_chunks is None else self._past_chunks.episode_bytes
+        chunk_bytes = sum(past.episode_bytes for past in pasts)
         state_bytes = signature.state_bytes + history_bytes + chunk_bytes
         self.wants_history = history_bytes > 0
         self.row_bytes = sum(adapter.row_bytes for adapter in self._inputs.values())
         """The size of one row of the model's inputs."""
         reach = max((adapter.reach for adapter in self._inputs.values()), default=0)
-        actions = signature.outputs
-        if self._action is not None:
-            actions = dict.fromkeys(actions, self._action.spec)
-        self._plain = not (sources.seeded or self._past_chunks or self._defaults or self._images)
+        self._plain = not (sources.seeded or pasts or self._defaults or self._images)
         self.spec = ModelSpec(
             observations=sources.observations,
             actions=actions,
@@ -92,8 +97,9 @@ class Plan:
             stateful=state_bytes > 0,
             state_bytes=state_bytes,
             recurrent=signature.state_bytes > 0,
-            reads_previous_action=sources.reads_previous_action,
+            reads_previous_action=bool(pasts),
             reads_step=sources.reads_step,
+            limits_change=self._past_actions is not None,
             continuous=all(spec.dtype.kind == "f" for spec in actions.values())
             and (self._action is None or self._action.continuous),
             seeded=sources.seeded,
@@ -116,7 +122,7 @@ class Plan:
         seeds = played = history = None
         if self.spec.seeded:
             seeds = seeds_from_ids(request.episodes) if request.seeds is None else request.seeds
-        if self._past_chunks is not None:
+        if self.spec.reads_previous_action:
             played = np.zeros_like(request.steps) if request.played is None else request.played
         if self.wants_history and request.history is not None:
             past = self._completed(request.history.observations, request.history.steps, past=True)
@@ -127,15 +133,18 @@ class Plan:
     def gather(self, request: PredictRequest, cells: Cells | None) -> Batch:
         """Raises RowsRefusedError for rows that name a frame which was never predicted."""
         now = Frames(request.steps, request.observations, request.seeds, None)
-        if self._past_chunks is not None and cells is not None and request.played is not None:
-            rows = np.arange(len(request))
-            now.previous_action = self._past_chunks.previous_actions(
-                cells, rows, request.steps, request.played
-            )
+        last_action = None
+        if cells is not None and request.played is not None:
+            ran = cells, np.arange(len(request)), request.steps, request.played
+            if self._past_chunks is not None:
+                now.previous_action = self._past_chunks.previous_actions(*ran)
+            if self._past_actions is not None:
+                last_action = self._past_actions.previous_actions(*ran)
+                last_action[request.steps == 0] = np.nan
         if request.history is None:
-            return Batch(now, None, None, cells)
+            return Batch(now, None, None, cells, last_action)
         past = self._past(request.history, request.seeds, cells)
-        return Batch(now, past, request.history.counts, cells)
+        return Batch(now, past, request.history.counts, cells, last_action)
 
     def leave_as_pixels(self, name: str) -> "PixelTable | None":
         """If this input is one camera's present image, it is from now on given as 8-bit pixels, for
@@ -155,19 +164,28 @@ class Plan:
         """The actions for the model's finite outputs, both [rows, frames, ...]."""
         if self._past_chunks is not None and batch.cells is not None:
             self._past_chunks.remember(batch.cells, batch.now.steps, *outputs.values())
-        if self._action is None:
-            return outputs
-        return {key: self._action(chunks, batch.now) for key, chunks in outputs.items()}
+        actions = outputs
+        if self._action is not None:
+            actions = {key: self._action(chunks, batch.now) for key, chunks in outputs.items()}
+        if self._past_actions is not None and batch.cells is not None:
+            self._past_actions.remember(batch.cells, batch.now.steps, *actions.values())
+        return actions
 
     def preview(self, chunks: Array, batch: Batch, row: int) -> Array:
-        """The actions that each of these outputs would make, for one row. It changes nothing."""
-        if self._action is None:
-            return chunks
+        """The actions that each of these outputs would make, for one row. It changes nothing.
+
+        Where their change is limited, the action that ran last comes before them as a frame.
+        """
         now, rows = batch.now, slice(row, row + 1)
-        seeds, previous = (None if v is None else v[rows] for v in (now.seeds, now.previous_action))
-        return self._action(
-            chunks, Frames(now.steps[rows], take(now.observations, rows), seeds, previous)
-        )
+        if self._action is not None:
+            seeds, previous = (
+                v if v is None else v[rows] for v in (now.seeds, now.previous_action)
+            )
+            own = Frames(now.steps[rows], take(now.observations, rows), seeds, previous)
+            chunks = self._action(chunks, own)
+        if batch.last_action is None:
+            return chunks
+        return np.insert(chunks, 0, batch.last_action[row], axis=1)
 
     def _past(self, history: History, seeds: Array | None, cells: Cells | None) -> Frames:
         owners = history.owners()
@@ -193,6 +211,12 @@ class Plan:
             if key in completed and completed[key].dtype != BYTES:
                 completed[key] = np.fromiter(completed[key], BYTES, len(steps))
         return completed
+
+
+def _size(specs: Specs) -> int | None:
+    """How many values the only one of these has."""
+    shapes = [spec.shape for spec in specs.values()]
+    return math.prod(size or 1 for size in shapes[0]) if len(shapes) == 1 else None
 
 
 def _declarations(manifest: Manifest, signature: Signature) -> dict[str, Input]:

@@ -79,6 +79,8 @@ class ModelSpec:
     """The state of the model itself advances once a predict."""
     reads_previous_action: bool = False
     reads_step: bool = False
+    limits_change: bool = False
+    """A chunk's first frame is held close to the action that ran last."""
     continuous: bool = True
     """The mean of several actions is an action, so that chunks may be ensembled."""
     seeded: bool = True

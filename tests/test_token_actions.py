@@ -17,7 +17,7 @@ from motorpool.adapters import manifest
 from motorpool.cli.output import printable
 from motorpool.core import BrokenReplyError, InvalidInputError, PredictRequest, new_episode_ids
 from motorpool.core.conformance import CHECKS
-from motorpool.core.errors import PolicyError, TooLargeError
+from motorpool.core.errors import PolicyError, TooLargeError, UnsupportedError
 from motorpool.core.nesting import to_array
 from motorpool.core.text import Message, Sampling
 from motorpool.driver import connect, connect_text
@@ -233,6 +233,25 @@ def test_a_guard_holds_numbers_written_as_text(tmp_path):
     assert not reply.faults
     assert ((chunks >= (9, 10)) & (chunks <= 11)).all()
     assert (np.abs(np.diff(chunks, axis=1)) <= np.float32(0.55)).all()
+
+
+@pytest.mark.parametrize(("frames", "horizon"), [(1, 1), (3, 2), (3, 3)])
+def test_a_guard_limits_the_change_from_one_chunk_to_the_next(tmp_path, frames, horizon):
+    def largest_change(limit):
+        tokens = BINS.replace("frames = 3", f"frames = {frames}")
+        limits = f"[action]\nscale = 2\noffset = 10\n[guard]\n{limit}"
+        policy = load_policy(bundle(tmp_path, INSTRUCTION, STATE, tokens, limits))
+        actions = play(policy, observations(12), horizon=horizon)
+        return np.abs(np.diff(actions, axis=0))[horizon - 1 :: horizon].max()
+
+    assert 0 < largest_change("max_change = 0.25") <= 0.25 < largest_change("")
+
+
+@pytest.mark.parametrize("playback", [{"prefetch": 1}, {"ensemble": 0.01}])
+def test_playback_that_would_get_round_max_change_is_refused(tmp_path, playback):
+    policy = load_policy(bundle(tmp_path, INSTRUCTION, STATE, BINS, GUARDED))
+    with pytest.raises(UnsupportedError, match="max_change"):
+        connection(policy, **playback)
 
 
 @pytest.mark.parametrize(

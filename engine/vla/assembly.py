@@ -1,12 +1,11 @@
 """Puts a policy on the KV core together from its bundle."""
 
-import math
 from collections.abc import Callable
 
 from ...adapters.bundle import Bundle, Profile
 from ...adapters.plan import Plan
 from ...core.errors import PolicyError
-from ...core.specs import UNNAMED, ModelSpec
+from ...core.specs import ModelSpec
 from ..denoiser import Denoiser, DenoiserGraphs
 from ..loading import DeviceChoice
 from ..text.checkpoint import Checkpoint
@@ -39,8 +38,5 @@ def assemble(
     if manifest.guard is not None and isinstance(head, TokenHead):
         if stray := manifest.action.given("rotation", "choose"):
             raise PolicyError(f"guard: it can't judge an action that has a {stray[0]} to come")
-        assert plan.spec.actions is not None
-        head.guard(
-            manifest.guard, math.prod(size or 1 for size in plan.spec.actions[UNNAMED].shape)
-        )
+        head.guard(manifest.guard, plan.action_size or 0)
     return kind(forward, plan, describe(forward, plan), model)

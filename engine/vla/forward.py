@@ -27,7 +27,7 @@ _ROOM_TIMEOUT_S = 30.0
 _ROOM_PAUSE_S = 0.02
 
 Preview: TypeAlias = Callable[[Array], Array]
-"""The final actions that each of some [n, frames, size] outputs would make."""
+"""`Plan.preview` for one row, from some [n, frames, size] outputs."""
 
 
 class Head(abc.ABC):
