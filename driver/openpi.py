@@ -15,6 +15,7 @@ from ..core.errors import (
     BackendFailedError,
     BrokenReplyError,
     DeadlineExceededError,
+    EpisodeLostError,
     InvalidInputError,
     MotorpoolError,
     UnauthenticatedError,
@@ -70,7 +71,7 @@ class OpenpiModel(RuntimeModel):
         )
         parts: list[tuple[Array, Prediction]] = []
         for row, chunk in zip(rows, chunks, strict=True):
-            if isinstance(chunk, BackendFailedError | BrokenReplyError):
+            if isinstance(chunk, BackendFailedError | BrokenReplyError | EpisodeLostError):
                 faults.append(RowFault(row, chunk))
             elif isinstance(chunk, BaseException):
                 raise chunk
@@ -121,6 +122,10 @@ class OpenpiModel(RuntimeModel):
 
     async def _infer(self, request: PredictRequest, row: int) -> Array:
         message, episode = self._message(request, row), request.episodes[row].tobytes()
+        if episode in self._sockets and self._sockets[episode].closed and request.steps[row]:
+            raise EpisodeLostError(
+                f"the connection to {self._endpoint.url} closed, and any state went with it"
+            )
         socket = self._sockets.pop(episode, None)
         socket = await self.connect() if socket is None or socket.closed else socket
         try:
@@ -132,7 +137,8 @@ class OpenpiModel(RuntimeModel):
             if isinstance(error, TimeoutError):
                 raise DeadlineExceededError(f"{self._endpoint.url} didn't answer in time") from None
             raise
-        self._sockets[episode] = socket
+        finally:
+            self._sockets[episode] = socket
         if reply is None:
             raise UnreachableError(f"{self._endpoint.url} closed the connection")
         if isinstance(reply, str):

@@ -1,5 +1,6 @@
 """The openpi and vla-eval fronts, spoken to by hand. tests/wires has the published clients."""
 
+import asyncio
 import contextlib
 import io
 import json
@@ -18,7 +19,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from websockets.sync.client import connect as dial
 
-from motorpool.core import InvalidInputError, Spaces, TensorSpec, TooLargeError, UnreachableError
+from motorpool.core import (
+    EpisodeLostError,
+    InvalidInputError,
+    PredictRequest,
+    Spaces,
+    TensorSpec,
+    TooLargeError,
+    UnreachableError,
+    new_episode_ids,
+)
 from motorpool.core.conformance import CHECKS
 from motorpool.core.packing import pack_openpi, pack_vla_eval, unpack
 from motorpool.driver import connect
@@ -425,6 +435,28 @@ def test_a_rollout_over_the_openpi_wire_equals_one_in_process(tmp_path):
         assert "'obs' is missing" in wrong
     assert "no openpi server answers" in motorpool(*hosted, code=1)
     assert outcomes(tmp_path / "hosted") == outcomes(tmp_path / "local")
+
+
+async def test_a_hosted_episode_does_not_go_on_over_a_new_connection():
+    hung_up = asyncio.Event()
+
+    async def answer_once(socket):
+        await socket.send(pack_openpi({}))
+        await socket.recv()
+        await socket.send(pack_openpi({"actions": np.zeros(2)}))
+        await socket.close()
+        hung_up.set()
+
+    async with websockets.serve(answer_once, "127.0.0.1", 0) as server:
+        url = f"ws://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        model, episodes = OpenpiModel(OpenpiEndpoint(url=url), Spaces()), new_episode_ids(1)
+        first, second = (
+            PredictRequest(episodes, np.array([step]), {"obs": np.ones((1, 4))}) for step in (0, 1)
+        )
+        assert not (await model.predict(first)).faults
+        await hung_up.wait()
+        (fault,) = (await model.predict(second)).faults
+        assert isinstance(fault.error, EpisodeLostError)
 
 
 async def test_a_port_that_is_not_a_websocket_is_refused_at_once(stock):
