@@ -61,7 +61,9 @@ class OnnxForward(Forward):
         self.max_inline_s = 0.004 if self._row_threads == usable_cpus() else 0.001
         self._helpers = ThreadPoolExecutor(threads, thread_name_prefix="rows")
         tiny = self._row_s * _SLICE_ROWS < 2 * _MIN_THREAD_S  # A slice's overhead would show.
-        self._slice_rows = _HEAVY_SLICE_ROWS if heavy else _SLICE_ROWS * (1 + tiny)
+        # To move a slice's state, its thread gives up the GIL and waits for it several times.
+        longer = 4 if state else 2 if tiny else 1
+        self._slice_rows = _HEAVY_SLICE_ROWS if heavy else _SLICE_ROWS * longer
         if not on_cpu:
             self._slice_rows = _HEAVY_GPU_SLICE_ROWS if heavy else _GPU_SLICE_ROWS
         if not self.batched:
