@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from hypothesis import settings
 
@@ -15,6 +17,15 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("released") and not released.AVAILABLE:
         pytest.skip("needs the released policies: set MOTORPOOL_POLICIES")
+
+
+@pytest.fixture
+def no_collector():
+    """As in a server, which freezes what it loaded at the start."""
+    gc.disable()
+    yield
+    gc.unfreeze()
+    gc.enable()
 
 
 @pytest.fixture(scope="session")

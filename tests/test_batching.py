@@ -1,7 +1,6 @@
 """The batcher and the dispatch, with a model whose passes the test releases one by one."""
 
 import asyncio
-import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -196,19 +195,16 @@ def test_only_one_of_many_threads_registers_an_alias():
     assert len(registry.entries()) == 50
 
 
+@pytest.mark.usefixtures("no_collector")
 async def test_a_replaced_model_is_freed_once_its_last_episode_ends(models):
     service = Service(load_policy(models / "lstm.onnx"))
     old, running = weakref.ref(service.model), core.new_episode_ids(1)
     await (await service.submit(PredictRequest(running, np.array([0]), {"": np.zeros((1, 4))})))
     service.model = load_policy(models / "lstm2.onnx")
     service.dispatch.replaced(service.dispatch.registry.register("m", service.model))
-    gc.disable()  # A server freezes what it loaded at the start, so no cycle would be collected.
-    try:
-        assert old() is not None
-        await service.dispatch.reset(service.route, running)
-        await asyncio.to_thread(until, lambda: old() is None, 2)
-    finally:
-        gc.enable()
+    assert old() is not None
+    await service.dispatch.reset(service.route, running)
+    await asyncio.to_thread(until, lambda: old() is None, 2)
 
 
 @pytest.mark.parametrize("cancelled", [False, True])

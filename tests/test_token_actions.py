@@ -1,8 +1,10 @@
 """Token-action policies on a tiny decoder, against a plain forward pass with no cache."""
 
 import asyncio
+import gc
 import io
 import re
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium
@@ -24,11 +26,15 @@ from motorpool.driver import connect, connect_text
 from motorpool.engine import load_policy
 from motorpool.engine.text.tokenizer import Tokenizer
 from motorpool.engine.vla.codes import make_code
+from motorpool.service.admin import Admin
+from motorpool.service.dispatch import Dispatch
+from motorpool.service.limits import Limits
 
 from .support import checkpoints, vocabularies
 from .support.local import connection, play
 from .support.processes import Server, motorpool
 from .support.runs import outcomes
+from .support.waiting import until
 
 BINS = """
 [tokens]
@@ -197,6 +203,19 @@ async def test_the_rows_of_many_requests_share_the_cores_passes(tmp_path, monkey
     await calls
     assert not policy.fuses_predicts
     assert max(sizes) > 4
+
+
+@pytest.mark.usefixtures("no_collector")
+@pytest.mark.parametrize("replace", [False, True])
+async def test_the_pool_of_a_model_that_is_no_longer_served_is_freed(tmp_path, replace):
+    (folder := tmp_path / "arm").mkdir()
+    bundle(folder, INSTRUCTION, STATE, BINS)
+    admin = Admin(Dispatch(Limits()), tmp_path, "cpu")
+    decoder = weakref.ref((await admin.load("m", "arm", replace=False)).backend.model.core.decoder)
+    gc.freeze()
+    await (admin.load("m", "arm", replace=True) if replace else admin.unload("m"))
+    await asyncio.sleep(0)
+    await asyncio.to_thread(until, lambda: decoder() is None, 10)
 
 
 def test_a_bidirectional_block_is_never_reused_in_part(tmp_path):

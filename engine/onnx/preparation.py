@@ -106,7 +106,7 @@ class _Preparation:
             raise UnprovenError(f"the input {lacking[0]!r} has no batch axis")
         self._probes.check_telling([*self._roles.actions.values()])
 
-        failures: list[UnprovenError] = []
+        failures: list[str] = []  # An exception's frames would keep the policy in a cycle.
         for ports in layouts(self._ports, self._roles.state):
             state_axes = {port.name: port.batch_axis or 0 for port in ports}
             axes = dict.fromkeys(self._roles.outputs, 0)
@@ -119,12 +119,12 @@ class _Preparation:
                     session = self._load(model, self._device)
                     return model, session, ports, prove, prove(session)
                 except UnprovenError as failure:
-                    failures.append(failure)
+                    failures.append(str(failure))
                 except PolicyError:
                     raise
                 except Exception as error:
-                    failures.append(UnprovenError(f"rewritten, it doesn't load: {brief(error)}"))
-        raise failures[0]
+                    failures.append(f"rewritten, it doesn't load: {brief(error)}")
+        raise UnprovenError(failures[0])
 
     def _signature(self) -> Signature:
         roles, example = self._roles, self._probes.example
