@@ -56,6 +56,11 @@ def pair_actions(given: Specs, taken: Specs) -> dict[str, str]:
 def agree_horizon(spec: ModelSpec, playback: Playback) -> int:
     """The horizon to play. Raises UnsupportedError for playback that can't be right."""
     horizon, lead = playback.horizon or spec.horizon, playback.prefetch
+    if spec.limits_change and (lead or playback.ensemble is not None):
+        raise UnsupportedError(
+            "[guard] max_change holds only if each chunk is played from its first frame, as it is: "
+            "use neither prefetch nor ensemble"
+        )
     if spec.chunk is not None and horizon + lead > spec.chunk:
         raise UnsupportedError(
             f"a horizon of {horizon} and a prefetch lead of {lead} need chunks of "
@@ -73,11 +78,6 @@ def agree_horizon(spec: ModelSpec, playback: Playback) -> int:
     if spec.recurrent and lead % horizon:
         raise UnsupportedError(
             f"a recurrent policy needs evenly spaced predicts: use a prefetch of 0 or {horizon}"
-        )
-    if spec.limits_change and (lead or playback.ensemble is not None):
-        raise UnsupportedError(
-            "[guard] max_change holds only if each chunk is played from its first frame, as it is: "
-            "use neither prefetch nor ensemble"
         )
     if playback.ensemble is not None and spec.reads_previous_action:
         raise UnsupportedError(

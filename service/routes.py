@@ -84,7 +84,9 @@ class ServedRoute:
             leg = None
         if leg is None or _interface(leg.route) != _interface(self):
             log.warning(
-                "a route can't use the new version", model=self.alias, version=entry.version
+                "a client must reconnect to get the new version, which needs other requests",
+                model=self.alias,
+                version=entry.version,
             )
             return
         self._legs = [*self._legs, leg]

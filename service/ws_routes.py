@@ -72,7 +72,7 @@ def needs_episodes(spec: ModelSpec) -> str | None:
     if spec.recurrent:
         return "it is recurrent"
     if spec.stateful:
-        return "it keeps state for each episode, such as history"
+        return "it keeps state for each episode, such as history or its last action"
     if spec.reads_step:
         return "it reads the step"
     return None if spec.ensemble is None else "its chunks are ensembled"
