@@ -1,9 +1,6 @@
 """Loads and unloads models while serving, from the one folder that the operator named."""
 
 import asyncio
-import gc
-import threading
-import weakref
 from pathlib import Path
 
 import structlog
@@ -36,8 +33,6 @@ class Admin:
         async with self._one_at_a_time:
             model = await asyncio.to_thread(self._load, name)
         registry = self._dispatch.registry
-        if replace:
-            self._free_when_unused(alias)
         entry = (registry.register if replace else registry.register_if_absent)(alias, model)
         if entry is None:
             raise InvalidInputError(f"the alias {alias!r} is in use; --replace swaps its model")
@@ -46,17 +41,8 @@ class Admin:
         return entry
 
     async def unload(self, alias: str) -> None:
-        self._free_when_unused(alias)
         await self._dispatch.unload(alias)
         log.info("unloaded", model=alias)
-
-    def _free_when_unused(self, alias: str) -> None:
-        """Weights can be in cycles, which the collector skips if frozen, or else finds late."""
-        for entry in self._dispatch.registry.entries():
-            if entry.alias == alias:
-                # The finalizer runs just before the batcher lets go of its model.
-                (later := threading.Timer(0.1, _collect)).daemon = True
-                weakref.finalize(entry.model, later.start).atexit = False
 
     def _load(self, name: str) -> RuntimeModel:
         if self._folder is None:
@@ -77,12 +63,6 @@ class Admin:
             return load_policy(offered[name], device=self._device)
         except PolicyError as error:
             raise InvalidInputError(str(error)) from None
-
-
-def _collect() -> None:
-    gc.unfreeze()
-    gc.collect()
-    gc.freeze()
 
 
 def log_loaded(entry: Entry) -> None:

@@ -24,7 +24,6 @@ def no_collector():
     """As in a server, which freezes what it loaded at the start."""
     gc.disable()
     yield
-    gc.unfreeze()
     gc.enable()
 
 

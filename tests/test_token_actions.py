@@ -1,7 +1,6 @@
 """Token-action policies on a tiny decoder, against a plain forward pass with no cache."""
 
 import asyncio
-import gc
 import io
 import re
 import weakref
@@ -209,10 +208,9 @@ async def test_the_rows_of_many_requests_share_the_cores_passes(tmp_path, monkey
 @pytest.mark.parametrize("replace", [False, True])
 async def test_the_pool_of_a_model_that_is_no_longer_served_is_freed(tmp_path, replace):
     (folder := tmp_path / "arm").mkdir()
-    bundle(folder, INSTRUCTION, STATE, BINS)
+    bundle(folder, INSTRUCTION, CAMERA, BINS, vision=True)
     admin = Admin(Dispatch(Limits()), tmp_path, "cpu")
     decoder = weakref.ref((await admin.load("m", "arm", replace=False)).backend.model.core.decoder)
-    gc.freeze()
     await (admin.load("m", "arm", replace=True) if replace else admin.unload("m"))
     await asyncio.sleep(0)
     await asyncio.to_thread(until, lambda: decoder() is None, 10)

@@ -35,7 +35,8 @@ class _Slot:
     declared: manifest.Segment
     input: str | None
     fill: Callable[[Array], _Piece]
-    """From one step's value of the input."""
+    """From one step's value of the input. It mustn't refer to the prompt: that cycle would keep an
+    unloaded model's weights and pool in memory."""
 
 
 class Prompt:
@@ -141,17 +142,19 @@ class Prompt:
         return _Slot(segment, name, fill)
 
     def _instruction(self, segment: manifest.Segment) -> Callable[[Array], _Piece]:
+        model = self._model
+
         def fill(value: Array) -> _Piece:
-            self._model.check_size([data := value.item()])
+            model.check_size([data := value.item()])
             try:
                 text = data.decode()
             except UnicodeDecodeError:
                 raise InvalidInputError(f"observation {segment.source!r} isn't UTF-8") from None
-            self._model.template.check_text(text)
+            model.template.check_text(text)
             text = text.removesuffix(segment.ends_with) + segment.ends_with
             if not segment.given("keep_first", "keep_last"):
                 return text
-            tokens = self._model.tokenizer.encode(text)
+            tokens = model.tokenizer.encode(text)
             return Text(tokens[: segment.keep_first][-(segment.keep_last or 0) :])
 
         return fill
@@ -159,11 +162,11 @@ class Prompt:
     def _image(self, where: str) -> tuple[TensorSpec, Callable[[Array], _Piece]]:
         if (tower := self._model.vision) is None:
             raise PolicyError(f"{where}: the model has no vision tower")
+        reuse = self._model.reuse
 
         def fill(pixels: Array) -> Deferred:
             return Deferred(
-                tower.shape.num_cells,
-                lambda: Embeddings(tower.encode(pixels, reuse=self._model.reuse)),
+                tower.shape.num_cells, lambda: Embeddings(tower.encode(pixels, reuse=reuse))
             )
 
         return TensorSpec((3, tower.shape.image_size, tower.shape.image_size), _FLOAT32), fill
