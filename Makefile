@@ -17,7 +17,7 @@ PYTEST := CUDA_VISIBLE_DEVICES= UV=$(abspath $(UV)) $(BIN)/pytest
 .PHONY: setup demo test test-slow test-gpu test-wires test-export export-environment parity soak check bench bench-gpu protos generated
 
 setup: $(UV)
-	$(UV) sync --quiet --locked --compile-bytecode --extra $(RUNTIME) --extra sim --extra ray
+	$(UV) sync --quiet --locked --compile-bytecode --extra $(RUNTIME) --extra webgpu --extra sim --extra ray
 
 .tools/bin/uv:
 	$(PYTHON) -m venv .tools && .tools/bin/pip install --quiet uv || \

@@ -33,7 +33,7 @@ def inspect(
     json
         Print JSON. For a server with no alias given, it has a list under "models".
     device
-        Where to load a local policy: auto, cpu or cuda.
+        Where to load a local policy: auto, cpu, cuda or webgpu.
     """
     if not is_url(policy):
         listing, models = False, [summarize(load_policy(policy, device=device).spec)]
@@ -60,10 +60,8 @@ def _describe(model: Mapping[str, Any]) -> list[str]:
     plan, profile, pairs = model.get("plan", {}), model.get("profile", {}), model.get("pairs")
     language = [(key.replace("_", " "), v) for key, v in model.get("language", {}).items()]
     if language and not plan:
-        named = [
-            (key, model.get(key)) for key in ("alias", "source", "version", "device", "threads")
-        ]
-        return table([*named, *language])
+        named = [(key, model.get(key)) for key in ("alias", "source", "version")]
+        return table([*named, *_device(model), *language])
     batched = {True: "yes", False: "no, row by row", None: None}[model.get("batched")]
     noise = "from the episode's seed" if model["reproducible"] else "not reproducible"
     return table(
@@ -72,7 +70,7 @@ def _describe(model: Mapping[str, Any]) -> list[str]:
             ("model", model.get("source")),
             ("version", model["version"] or "no content hash"),
             ("origin", profile.get("source")),
-            ("device", model.get("device") and f"{model['device']}, {model['threads']} threads"),
+            *_device(model),
             ("options", ", ".join(model.get("options", ())) or None),
             ("batched", f"{batched}: {model['batching']}" if "batching" in model else batched),
             *language,
@@ -103,6 +101,20 @@ def _describe(model: Mapping[str, Any]) -> list[str]:
             *(("note", note) for note in model.get("notes", ())),
         ]
     )
+
+
+def _device(model: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    if "card" not in model:
+        return [
+            ("device", model.get("device") and f"{model['device']}, {model['threads']} threads")
+        ]
+    difference = model["difference_from_cpu"]
+    compared = f"within {difference or 0:.1g} of the CPU, as a share of the output's size"
+    return [
+        ("device", f"{model['device']}, on {model['card']}"),
+        ("compared", None if difference is None else compared),
+        ("left on the CPU", model["cpu_nodes"]),
+    ]
 
 
 def _tensors(tensors: list[dict[str, Any]] | None) -> list[str]:

@@ -69,7 +69,7 @@ def generate(
     system
         A system prompt.
     device
-        Where to run a local model: auto, cpu or cuda.
+        Where to run a local model: auto, cpu, cuda or webgpu.
     """
     messages = [Message("system", system)] if system is not None else []
     messages.append(Message("user", prompt, [*map(_read, image)]))

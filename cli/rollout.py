@@ -46,7 +46,7 @@ def rollout(
         An .onnx file, a bundle's folder, module:factory, mock, grpc://HOST:PORT[/ALIAS], or an
         openpi server's ws://HOST:PORT.
     device
-        Where to run a local policy: auto, cpu or cuda.
+        Where to run a local policy: auto, cpu, cuda or webgpu.
     nested
         Send an openpi server the key a/b as a map within a map.
     ray

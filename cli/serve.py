@@ -49,8 +49,8 @@ def serve(
     listen
         HOST:PORT for gRPC. Port 0 takes a free one, which the log gives.
     device
-        auto takes CUDA where there are an NVIDIA card and the GPU build of ONNX Runtime.
-        Or cpu, or cuda. Options may follow, as in cuda+graphs+pinned.
+        cpu, cuda or webgpu. auto takes a GPU if there is one, and its extra is installed.
+        Options may follow, as in cuda+graphs+pinned.
     http
         HOST:PORT for health, readiness, metrics, the listing and a JSON predict.
     openpi

@@ -17,7 +17,7 @@ from ..core.factories import claim_modules, explain, import_factory
 from ..core.model import RuntimeModel
 from ..core.specs import ModelSpec
 from .forward import Forward
-from .loading import LOSSY_OPTIONS, DeviceChoice
+from .loading import LOSSY_OPTIONS, DeviceChoice, parse_device
 from .overlapping import OverlappingPolicy
 from .pairs import Pairs
 from .policy import Policy
@@ -91,12 +91,20 @@ def _forward(bundle: Bundle, device: DeviceChoice, *, check: bool) -> tuple[Forw
         profile = _profile(bundle, graphs.files, check=check)
         return DenoisingForward(graphs, device), profile
 
+    from .onnx.choosing import choose_device
+    from .onnx.devices import CPU
     from .onnx.forward import OnnxForward
     from .onnx.graph import Graph
 
     graph, folder = Graph.read(bundle.model_path), Path(bundle.manifest.model).parent
     profile = _profile(bundle, [(folder / name).as_posix() for name in graph.files], check=check)
-    return OnnxForward(graph, bundle.manifest, device), profile
+    chosen, (_, options) = choose_device(device), parse_device(device)
+    if chosen is CPU and "fp16" not in options:
+        return OnnxForward(graph, bundle.manifest, options), profile
+
+    from .onnx.device_forward import DeviceForward
+
+    return DeviceForward(graph, bundle.manifest, chosen, options), profile
 
 
 def _kv_policy(bundle: Bundle, device: DeviceChoice, *, check: bool) -> tuple[Policy, Profile]:

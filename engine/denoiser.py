@@ -4,8 +4,8 @@ encoder  any inputs -> any outputs, which stay on the device
 step     those, `sample` [B, frames, size], `step` int64[1], perhaps `noise` -> `next`
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -20,13 +20,17 @@ from ..core.rows import take
 from ..core.specs import UNNAMED, Array, Tensors, TensorSpec
 from .forward import Forward, Outputs
 from .loading import DeviceChoice
-from .onnx.devices import CPU, Device, Session, choose_device, pass_threads
-from .onnx.graph import Graph, real_inputs
-from .onnx.proof import brief
+from .onnx.buckets import Buckets
+from .onnx.choosing import choose_device
+from .onnx.devices import CPU, Device, pass_threads
+from .onnx.graph import Graph, copy, real_inputs
+from .onnx.placement import Placement, check_agreement, load
+from .onnx.session import Session, explaining
 
 NOISE = "noise"
 """The input with the first sample, followed by each step's own noise if steps take any."""
-_CPU_ROWS = 16
+_ALL_NOISE = "motorpool_all_noise"
+_CPU_ROWS, _GPU_ROWS = 16, 64
 
 
 @dataclass(frozen=True)
@@ -67,20 +71,46 @@ class Denoiser:
         self.shape = (sample[0] or 0) - self._declared.first_frame, sample[1]
         draws = 1 + self._declared.steps * self._steps_take_noise
         self.noise = TensorSpec((draws, *sample), np.dtype(np.float32))
-        self._encoder, self._step = (
-            _load(graph, device) for graph in (graphs.encoder, graphs.step)
-        )
+        self._device, self._graphs = device, graphs
+        self.max_rows = _CPU_ROWS if device is CPU else _GPU_ROWS
+        nodes = [*graphs.encoder.model.graph.node, *graphs.step.model.graph.node]
+        self.buckets = Buckets.for_plans(device, self.max_rows, nodes)
+        step = _taking_all_noise(graphs.step) if self._steps_take_noise else graphs.step
+        self._encoder, self._step = _load(graphs.encoder, device), _load(step, device)
+        self._step_numbers = [device.upload(np.array([n])) for n in range(self._declared.steps)]
 
-    def sample(self, inputs: Mapping[str, Any], noise: Array) -> Array:
-        """[rows, *shape], from the encoder's inputs and [rows, *self.noise.shape]."""
+    def sample(
+        self, inputs: Mapping[str, Any], noise: Array, steps: Sequence[int] | None = None
+    ) -> Array:
+        """[rows, *shape], from the encoder's inputs and [rows, *self.noise.shape].
+
+        By default it takes all of the steps. They are queued on the device one behind another, so
+        all that they read is there before the first.
+        """
         draws = np.ascontiguousarray(noise.swapaxes(0, 1))
         feeds = self._encoder.run(inputs, [], self._conditions) | {"sample": draws[0]}
-        for step in range(self._declared.steps):
-            feeds["step"] = np.array([step])
-            if self._steps_take_noise:
-                feeds[NOISE] = draws[1 + step]
-            feeds["sample"] = self._step.run(feeds, [], {"next": None})["next"]
-        return feeds["sample"].numpy()[:, self._declared.first_frame :].copy()
+        if self._steps_take_noise:
+            feeds[_ALL_NOISE] = self._device.upload(draws[1:])
+        *earlier, last = (
+            self._step_numbers if steps is None else (self._step_numbers[n] for n in steps)
+        )
+        for step in earlier:
+            outputs = self._step.run(feeds | {"step": step}, [], {"next": None}, wait=False)
+            feeds["sample"] = outputs["next"]
+        sample = self._step.run(feeds | {"step": last}, ["next"])["next"]
+        return sample[:, self._declared.first_frame :].copy()
+
+    def compare_with_cpu(self) -> Placement:
+        """Over the first, a middle and the last step. Raises PolicyError if they disagree."""
+        if self._device is CPU:
+            return Placement(CPU)
+        rng, count = np.random.default_rng(0), self._declared.steps
+        inputs = {name: _probe(spec, rng) for name, spec in self.inputs.items()}
+        probe = inputs, _probe(self.noise, rng), sorted({0, count // 2, count - 1})
+        with explaining(f"{self._graphs.step.path} doesn't run on {self._device}"):
+            got, expected = self.sample(*probe), Denoiser(self._graphs, CPU).sample(*probe)
+        difference = check_agreement(self._device, "the denoiser's sample", got, expected)
+        return Placement(self._device, [self._encoder, self._step], [difference])
 
 
 class DenoisingForward(Forward):
@@ -93,21 +123,27 @@ class DenoisingForward(Forward):
         device = choose_device(choice)
         self._denoiser = denoiser = Denoiser(graphs, device)
         self.tolerance = device.tolerance
-        self._slice_rows = _CPU_ROWS if device is CPU else 2**31
         self.signature = Signature(
             denoiser.inputs | {NOISE: denoiser.noise},
             {UNNAMED: TensorSpec(denoiser.shape[1:], np.dtype(np.float32))},
             denoiser.shape[0],
         )
-        self.findings = {"device": device.name, "threads": pass_threads(), "batched": True}
+        self.findings = denoiser.compare_with_cpu().findings() | {"batched": True}
 
     def run(self, inputs: Tensors, cells: Cells | None) -> Outputs:
-        chunks: list[Array] = []
-        for start in range(0, len(inputs[NOISE]), self._slice_rows):
-            some = take(inputs, slice(start, start + self._slice_rows))
-            noise = some.pop(NOISE)
-            chunks.append(self._denoiser.sample(some, noise))
+        chunks, denoiser = list[Array](), self._denoiser
+        for start in range(0, len(inputs[NOISE]), denoiser.max_rows):
+            some = take(inputs, slice(start, start + denoiser.max_rows))
+            padded = {name: denoiser.buckets.pad(values) for name, values in some.items()}
+            noise = padded.pop(NOISE)
+            chunks.append(denoiser.sample(padded, noise)[: len(some[NOISE])])
         return Outputs({UNNAMED: np.concatenate(chunks)})
+
+
+def _probe(spec: TensorSpec, rng: np.random.Generator) -> Array:
+    """Two rows. Whole numbers are 1, which is valid as an id and as a length."""
+    shape = [2, *(size or 16 for size in spec.shape)]
+    return (rng.normal(size=shape) if spec.dtype.kind == "f" else np.ones(shape)).astype(spec.dtype)
 
 
 def _specs(graph: Graph) -> dict[str, TensorSpec]:
@@ -123,10 +159,29 @@ def _specs(graph: Graph) -> dict[str, TensorSpec]:
 
 
 def _load(graph: Graph, device: Device) -> Session:
-    model = graph.model.SerializeToString()
-    try:
-        return Session(model, device, threads=pass_threads(), folder=graph.path.parent)
-    except PolicyError:
-        raise
-    except Exception as error:  # ONNX Runtime's errors have no common base.
-        raise PolicyError(f"ONNX Runtime can't load {graph.path}: {brief(error)}") from error
+    untrusted = [value.name for value in real_inputs(graph.model.graph) if value.name != "step"]
+    with explaining(f"ONNX Runtime can't load {graph.path}"):
+        return load(
+            graph.model,
+            device,
+            untrusted=untrusted,
+            threads=pass_threads(),
+            folder=graph.path.parent,
+        )
+
+
+def _taking_all_noise(step: Graph) -> Graph:
+    """With `noise` as [steps, B, frames, size], of which each step picks its own."""
+    model = copy(step.model)
+    for value in model.graph.input:
+        if value.name == NOISE:
+            value.name = _ALL_NOISE
+            value.type.tensor_type.shape.dim.insert(0, onnx.TensorShapeProto.Dimension())
+    no_axes = onnx.numpy_helper.from_array(np.zeros(0, np.int64))
+    for node in (
+        onnx.helper.make_node("Gather", [_ALL_NOISE, "motorpool_step"], [NOISE]),
+        onnx.helper.make_node("Reshape", ["step", "motorpool_no_axes"], ["motorpool_step"]),
+        onnx.helper.make_node("Constant", [], ["motorpool_no_axes"], value=no_axes),
+    ):
+        model.graph.node.insert(0, node)
+    return replace(step, model=model)

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from ..core.errors import PolicyError, nearest
-from ..core.machine import has_nvidia_card
 from ..core.mock import MockModel
 from ..core.model import RuntimeModel
 
@@ -16,7 +15,7 @@ if TYPE_CHECKING:
     from .text.model import LanguageModel
 
 DeviceChoice: TypeAlias = str
-"""auto, cpu or cuda, and then any options, as in "cuda+graphs+pinned"."""
+"""auto, cpu, cuda or webgpu, and then any options, as in "cuda+graphs+pinned"."""
 
 LOSSY_OPTIONS = frozenset({"fp16", "tensorrt"})
 _OPTIONS = ("pinned", "graphs", "images", "overlap", *sorted(LOSSY_OPTIONS))
@@ -29,8 +28,10 @@ row's bits the same in any batch. It goes by size, since a timing could flip bet
 def parse_device(choice: DeviceChoice) -> tuple[str, frozenset[str]]:
     """The kind of device, and the options. Raises PolicyError."""
     kind, *options = choice.split("+")
-    if kind not in ("auto", "cpu", "cuda"):
-        raise PolicyError(f"the device can't be {choice!r}: it is auto, cpu or, for a GPU, cuda")
+    if kind not in ("auto", "cpu", "cuda", "webgpu"):
+        raise PolicyError(
+            f"the device can't be {choice!r}: it is auto, cpu or, for a GPU, cuda or webgpu"
+        )
     for option in options:
         if option not in _OPTIONS:
             raise PolicyError(f"the device can't be {choice!r}: {nearest(option, _OPTIONS)}")
@@ -86,8 +87,10 @@ def is_light(source: str, device: DeviceChoice) -> bool:
     bundle = Bundle.open(Path(source))
     if bundle.is_python or bundle.manifest.given("decoder", "denoiser"):
         return False
-    kind, _ = parse_device(device)
-    if kind == "cuda" or (kind == "auto" and has_nvidia_card()):
+    with needing_extra():
+        from .onnx.choosing import is_gpu
+
+    if is_gpu(device):
         return False
     model = bundle.model_path
     files = model.parent.glob(f"{glob.escape(model.name)}*")  # With policy.onnx.data, if any.

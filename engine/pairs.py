@@ -112,13 +112,18 @@ class Pairs:
                     f"the recorded actions are {describe(recorded.dtype, recorded.shape[1:])}, "
                     f"but the policy gives {describe(got.dtype, got.shape[1:])}"
                 )
-            wrong = ~np.isclose(got, recorded, rtol=tolerance.rtol, atol=tolerance.atol)
+            # They were recorded on the CPU, from which a GPU may be its own tolerance away.
+            on_gpu = policy.spec.findings.get("device", "cpu") != "cpu"
+            atol = tolerance.atol
+            if on_gpu and recorded.dtype.kind == "f":
+                atol += policy.tolerance * float(np.abs(recorded).max())
+            wrong = ~np.isclose(got, recorded, rtol=tolerance.rtol, atol=atol)
             if wrong.any():
                 where = tuple(np.argwhere(wrong)[0].tolist())
                 raise PolicyError(
                     f"the policy doesn't reproduce recorded pair {where[0]} (step "
                     f"{self.steps[where[0]]}): at {list(where[1:])} it gives {got[where]:.7g}, not "
-                    f"{recorded[where]:.7g} (atol {tolerance.atol:g}, rtol {tolerance.rtol:g})"
+                    f"{recorded[where]:.7g} (atol {atol:g}, rtol {tolerance.rtol:g})"
                 )
             largest = max(largest, float(np.abs(got.astype(np.float64) - recorded).max()))
         return largest

@@ -11,6 +11,7 @@ from ..core.episodes import Cells, CellStore
 from ..core.errors import BrokenReplyError, PolicyError, listed
 from ..core.replies import non_finite_rows
 from ..core.specs import UNNAMED, Array, Tensors, TensorSpec, describe
+from .device_lock import DEVICE_LOCK
 from .forward import ACTION_NAMES, CHUNK_OUTPUT, Forward, Outputs, state_faults
 
 
@@ -70,7 +71,8 @@ class PythonForward(Forward):
         if cells is not None:
             given |= {name: store.read(cells) for name, (_, store) in self._state.items()}
         try:
-            returned = self._model(given[UNNAMED] if given.keys() == {UNNAMED} else given)
+            with DEVICE_LOCK.shared():  # It may use the GPU, through PyTorch or JAX.
+                returned = self._model(given[UNNAMED] if given.keys() == {UNNAMED} else given)
         except SystemExit as request:  # It would end the server, and every other model with it.
             raise RuntimeError(f"the model called sys.exit({request.code!r})") from request
         named = returned if isinstance(returned, Mapping) else {UNNAMED: returned}

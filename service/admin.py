@@ -67,9 +67,16 @@ class Admin:
 
 def log_loaded(entry: Entry) -> None:
     findings = entry.model.spec.findings
-    shown = {key: findings[key] for key in ("source", "device", "batched") if key in findings}
+    keys = ("source", "device", "card", "batched")
+    shown = {key: findings[key] for key in keys if key in findings}
     log.info("loaded", model=entry.alias, version=entry.version, **shown)
     if findings.get("batched") is False:
         log.warning(f"serving row by row: {findings['batching']}", model=entry.alias)
+    if nodes := findings.get("cpu_nodes"):
+        log.warning(
+            "some nodes stay on the CPU, so each pass stops to copy values there and back",
+            model=entry.alias,
+            nodes=nodes,
+        )
     for note in findings.get("notes", ()):
         log.warning(note, model=entry.alias)

@@ -186,7 +186,8 @@ class _Evaluation:
     def _score(self, report: Report) -> None:
         header = self._ledger.header
         header["seeded"] &= not report.unseeded
-        exact = header["seeded"] and header["reproducible"] and header["policy"]["device"] != "cuda"
+        on_gpu = header["policy"]["device"] not in ("cpu", None)
+        exact = header["seeded"] and header["reproducible"] and not on_gpu
         scores = self._ledger.scores
         works = bool(report.setbacks) and int(scores.scored.sum()) > len(scores.errored)
         judged = (

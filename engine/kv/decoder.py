@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import onnxruntime as ort
 
 from ...core.specs import Array
 from ..onnx.builder import Precision
@@ -44,7 +43,7 @@ class Decoder:
         num_cells: int,
         threads: int,
     ) -> None:
-        self.architecture, self.num_cells = architecture, num_cells
+        self.architecture, self.num_cells, self.device = architecture, num_cells, device
         graph = DecoderGraph(architecture, weights, precision)
         self.dtype, self._table = graph.dtype, weights["model.embed_tokens.weight"]
         session = graph.load(device, threads)
@@ -55,15 +54,14 @@ class Decoder:
         self._head_starts = np.arange(2 * architecture.num_kv_heads) * stride
         shape = (len(self._head_starts) * stride, architecture.head_size)
         self._pools = {
-            f"pool{layer}": ort.OrtValue.ortvalue_from_numpy(
-                np.zeros(shape, self.dtype), device.name, 0
-            )
+            f"pool{layer}": device.upload(np.zeros(shape, self.dtype))
             for layer in range(architecture.num_layers)
         }
         self._run = session.in_place(
             {name: (f"new_{name}", pool) for name, pool in self._pools.items()}, "logits"
         )
         self._reader = reader(architecture.num_layers, precision, device)
+        self.sessions = [session, self._reader]
         self._section_of = np.repeat(np.arange(len(architecture.sections)), architecture.sections)
         self._group = architecture.num_heads // architecture.num_kv_heads
 

@@ -20,7 +20,8 @@ The indices are worked out once a pass, in place of reshapes and transposes in e
 import numpy as np
 
 from ..onnx.builder import GraphBuilder, Precision
-from ..onnx.devices import Device, Session
+from ..onnx.devices import Device
+from ..onnx.session import Session
 from .architecture import Architecture
 from .weights import Weights
 
@@ -73,7 +74,9 @@ class DecoderGraph(GraphBuilder):
     def _attend(self, queries: str, pool: str) -> str:
         """The one place to change for a paged or flash kernel."""
         keys, values = (self.op("Gather", pool, rows) for rows in ("keys", "values"))
-        return self.op("Attention", queries, keys, values, "mask")
+        return self.op(
+            "Attention", queries, keys, values, "mask", scale=self._shape.head_size**-0.5
+        )
 
     def _mlp(self, x: str, layer: str) -> str:
         gate = self.op(

@@ -9,7 +9,9 @@ from numpy.typing import DTypeLike
 from onnx import helper, numpy_helper
 
 from ...core.specs import Array
-from .devices import Device, Session
+from . import placement
+from .devices import Device
+from .session import Session
 
 Precision: TypeAlias = Literal["float32", "float16", "int8"]
 
@@ -22,12 +24,12 @@ class GraphBuilder:
     def __init__(self, precision: Precision) -> None:
         self._int8 = precision == "int8"
         self.dtype = np.dtype(np.float16 if precision == "float16" else np.float32)
-        self._nodes: list[onnx.NodeProto] = []
+        self.nodes: list[onnx.NodeProto] = []
         self._weights: dict[str, Array] = {}
 
     def op(self, kind: str, *inputs: str, output: str | None = None, **attributes: Any) -> str:
-        output = output or f"v{len(self._nodes)}"
-        self._nodes.append(helper.make_node(kind, inputs, [output], **attributes))
+        output = output or f"v{len(self.nodes)}"
+        self.nodes.append(helper.make_node(kind, inputs, [output], **attributes))
         return output
 
     def linear(self, x: str, matrix: Array) -> str:
@@ -48,9 +50,9 @@ class GraphBuilder:
 
     def add_and_norm(self, kind: str, *inputs: str, epsilon: float) -> tuple[str, str]:
         """For a Skip...Normalization op: the sum of the first two inputs, and that normalised."""
-        total = f"sum{len(self._nodes)}"
+        total = f"sum{len(self.nodes)}"
         normed = self.op(kind, *inputs, domain="com.microsoft", epsilon=epsilon)
-        self._nodes[-1].output.extend(["", "", total])
+        self.nodes[-1].output.extend(["", "", total])
         return total, normed
 
     def reshape(self, x: str, *shape: int) -> str:
@@ -70,7 +72,7 @@ class GraphBuilder:
         self, inputs: Mapping[str, DTypeLike], outputs: Sequence[str], device: Device, threads: int
     ) -> Session:
         graph = helper.make_graph(
-            self._nodes,
+            self.nodes,
             "built",
             [helper.make_tensor_value_info(n, _onnx_type(t), None) for n, t in inputs.items()],
             [onnx.ValueInfoProto(name=name) for name in outputs],
@@ -83,7 +85,7 @@ class GraphBuilder:
             tensor.external_data.add(key="location", value="in memory")
         opsets = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
         model = helper.make_model(graph, ir_version=11, opset_imports=opsets)
-        return Session(model.SerializeToString(), device, threads=threads, weights=self._weights)
+        return placement.load(model, device, threads=threads, weights=self._weights)
 
 
 def _quantized(matrix: Array) -> tuple[Array, Array]:

@@ -14,6 +14,7 @@ from onnx import external_data_helper as external
 
 from ...core.errors import PolicyError
 from ...core.specs import Array
+from ..loading import HEAVY_BYTES
 
 SMALL_TENSOR = 1024
 """Up to this many elements, a tensor may be a shape or a list of axes rather than weights."""
@@ -36,6 +37,10 @@ class Port:
     @property
     def row_shape(self) -> tuple[int, ...]:
         return tuple(size for axis, size in enumerate(self.shape) if axis != self.batch_axis)
+
+    @property
+    def num_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
     def for_rows(self, count: int) -> tuple[int, ...]:
         return tuple(count if axis == self.batch_axis else n for axis, n in enumerate(self.shape))
@@ -105,6 +110,10 @@ class Graph:
     def num_bytes(self) -> int:
         return sum((self.path.parent / name).stat().st_size for name in self.files)
 
+    @property
+    def is_heavy(self) -> bool:
+        return self.num_bytes >= HEAVY_BYTES
+
 
 def _inline(tensor: onnx.TensorProto, path: Path) -> None:
     try:
@@ -126,6 +135,16 @@ def copy(model: onnx.ModelProto) -> onnx.ModelProto:
     duplicate = onnx.ModelProto()
     duplicate.CopyFrom(model)
     return duplicate
+
+
+def without_weights(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy that is quick to copy again: its large tensors have shapes but no values."""
+    model = copy(model)
+    for tensor in model.graph.initializer:
+        if math.prod(tensor.dims) > SMALL_TENSOR:
+            tensor.ClearField("raw_data")
+            tensor.ClearField("float_data")
+    return copy(model)  # Protobuf frees what was cleared only with the message that held it.
 
 
 def real_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:

@@ -1,9 +1,6 @@
-"""Takes an exported graph to a session that serves it: batched if that can be proven."""
+"""Takes an exported graph to one that can be served: batched, if that can be proven on the CPU."""
 
-import functools
 import itertools
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,26 +9,26 @@ import onnx
 
 from ...adapters.manifest import Manifest
 from ...adapters.plan import Signature
-from ...core.errors import MotorpoolError, PolicyError
+from ...core.errors import PolicyError
 from ...core.specs import Array, TensorSpec, describe
-from ..loading import HEAVY_BYTES
 from .conventions import Roles, default_inputs, ends_in_tanh, find_roles
-from .devices import CPU, Device, Session
+from .devices import CPU, pass_threads
 from .graph import Graph, Port, with_outputs
 from .ports import find_ports, layouts
-from .proof import Probes, UnprovenError, brief
+from .proof import Probes, UnprovenError
 from .rebatch import rewrites
 from .sampling import samplers, seed_samplers
+from .session import Session, brief, explaining
 
+WINOGRAD = "motorpool.winograd"
+"""A key of a model's metadata. With it, the CPU runs its convolutions by Winograd's method."""
 _MAX_REWRITES = 6
 
 
 @dataclass(frozen=True)
 class Prepared:
     model: onnx.ModelProto
-    session: Session
-    prove: Callable[[Any], float] | None
-    """Proves another session of a batched model as this one was."""
+    probes: Probes
     ports: list[Port]
     roles: Roles
     signature: Signature
@@ -40,23 +37,55 @@ class Prepared:
     """Of batched rows from single runs, as a share of the output's size. None if not batched."""
     refusal: str | None
     """Why it isn't batched."""
-    row_s: float
-    """About how long one more row takes."""
+
+    @property
+    def inputs(self) -> list[Port]:
+        """The ports that aren't state."""
+        return [port for port in self.ports if port.name not in self.roles.state]
+
+    @property
+    def state(self) -> list[Port]:
+        return [port for port in self.ports if port.name in self.roles.state]
+
+    @property
+    def chunk_shapes(self) -> dict[str, tuple[int, ...]]:
+        """What each action's output is reshaped to: [rows, frames, ...]."""
+        return {
+            key: (-1, self.signature.chunk, *(size or 1 for size in spec.shape))
+            for key, spec in self.signature.outputs.items()
+        }
+
+    @property
+    def findings(self) -> dict[str, Any]:
+        proof = "rows equal single runs bit for bit"
+        if self.difference:
+            proof = (
+                f"rows are within {self.difference:.1g} of single runs, "
+                "as a share of the output's size"
+            )
+        return {
+            "batched": self.refusal is None,
+            "batching": self.refusal or proof,
+            "action_outputs": [*self.roles.actions.values()],
+            "state": self.roles.state,
+            "notes": self.roles.notes,
+        }
 
 
-def prepare(graph: Graph, manifest: Manifest, device: Device, *, threads: int) -> Prepared:
-    """Raises PolicyError if the graph can't be served even row by row."""
-    try:
-        return _Preparation(graph, manifest, device, threads).finish()
-    except MotorpoolError:
-        raise
-    except Exception as error:  # ONNX Runtime's errors have no common base.
-        raise PolicyError(f"ONNX Runtime can't load {graph.path}: {brief(error)}") from error
+def prepare(graph: Graph, manifest: Manifest, *, for_cpu: bool) -> tuple[Prepared, Session]:
+    """The graph to serve, and the session that proved it, which is on the CPU.
+
+    Only `for_cpu` does it take the rewrites that are tuned for one. Raises PolicyError if it can't
+    be served even row by row.
+    """
+    with explaining(f"ONNX Runtime can't load {graph.path}"):
+        return _Preparation(graph, manifest, for_cpu).finish()
 
 
 class _Preparation:
-    def __init__(self, graph: Graph, manifest: Manifest, device: Device, threads: int) -> None:
-        self._graph, self._device, self._threads = graph, device, threads
+    def __init__(self, graph: Graph, manifest: Manifest, for_cpu: bool) -> None:
+        self._graph, self._for_cpu = graph, for_cpu
+        self._threads = threads = pass_threads() if graph.is_heavy else 1
         self._roles = roles = find_roles(graph.model.graph, manifest)
         self._ports = find_ports(graph.model.graph, roles.state, manifest)
         self._conventions = default_inputs([p for p in self._ports if p.name not in roles.state])
@@ -67,37 +96,32 @@ class _Preparation:
         self._conventions |= seeded.declarations
         # The file itself is the reference, unless it samples and so could never be compared with.
         original = (
-            self._load(self._model, CPU)
-            if seeded.ports
-            else Session(graph.path, CPU, threads=threads)
+            self._load(self._model) if seeded.ports else Session(graph.path, CPU, threads=threads)
         )
-        count = 21 if graph.num_bytes < HEAVY_BYTES else 5
+        count = 5 if graph.is_heavy else 21
         self._probes = Probes(original, self._ports, roles.outputs, count=count)
 
-    def finish(self) -> Prepared:
+    def finish(self) -> tuple[Prepared, Session]:
         signature = self._signature()
-        difference = refusal = prove = None
+        difference = refusal = None
         try:
-            model, session, ports, prove, difference = self._batched()
+            model, session, ports, difference = self._batched()
         except UnprovenError as error:
             model, ports, refusal = self._model, self._ports, str(error)
-            session = self._load(model, self._device)
-        return Prepared(
+            session = self._load(model)
+        prepared = Prepared(
             model,
-            session,
-            prove,
+            self._probes,
             ports,
             self._roles,
             signature,
             reproducible=not samplers(self._model.graph),
             difference=difference,
             refusal=refusal,
-            row_s=self._time_a_row(session, ports, batched=refusal is None),
         )
+        return prepared, session
 
-    def _batched(
-        self,
-    ) -> tuple[onnx.ModelProto, Session, list[Port], Callable[[Any], float], float]:
+    def _batched(self) -> tuple[onnx.ModelProto, Session, list[Port], float]:
         if unseeded := samplers(self._model.graph):
             raise UnprovenError(
                 f"its {unseeded[0].op_type} can't be seeded, so no two runs compare"
@@ -111,17 +135,18 @@ class _Preparation:
             state_axes = {port.name: port.batch_axis or 0 for port in ports}
             axes = dict.fromkeys(self._roles.outputs, 0)
             axes |= {output: state_axes[name] for name, output in self._roles.state.items()}
-            prove = functools.partial(
-                self._probes.prove, ports=ports, axes=axes, tolerance=self._device.tolerance
-            )
             for model in itertools.islice(rewrites(self._model, ports), _MAX_REWRITES):
                 try:
-                    session = self._load(model, self._device)
-                    return model, session, ports, prove, prove(session)
+                    model, tolerance = self._tuned(model)
+                    session = self._load(model)
+                    return (
+                        model,
+                        session,
+                        ports,
+                        self._probes.prove(session, ports, axes, tolerance),
+                    )
                 except UnprovenError as failure:
                     failures.append(str(failure))
-                except PolicyError:
-                    raise
                 except Exception as error:
                     failures.append(f"rewritten, it doesn't load: {brief(error)}")
         raise UnprovenError(failures[0])
@@ -157,21 +182,18 @@ class _Preparation:
             conventions=self._conventions,
         )
 
-    def _time_a_row(self, session: Session, ports: list[Port], *, batched: bool) -> float:
-        best_s = np.inf
-        for num_rows in (1, 1, 32, 32) if batched else (1, 1):
-            inputs = self._probes.batch(ports, range(num_rows))
-            start = time.perf_counter()
-            session.run(inputs, self._roles.outputs)
-            best_s = min(best_s, (time.perf_counter() - start) / num_rows)
-            if best_s > 0.001:
-                break  # Slow enough that a closer figure would change nothing.
-        return best_s
+    def _tuned(self, model: onnx.ModelProto) -> tuple[onnx.ModelProto, float]:
+        """For the CPU, if it runs there; and how far its results may then be from the file's."""
+        if not (self._for_cpu and any(entry.key == WINOGRAD for entry in model.metadata_props)):
+            return model, CPU.tolerance
+        from . import winograd  # onnx-ir is slow to import.
 
-    def _load(self, model: onnx.ModelProto, device: Device) -> Session:
+        return winograd.rewritten(model), winograd.TOLERANCE
+
+    def _load(self, model: onnx.ModelProto) -> Session:
         folder = self._graph.path.parent
-        return Session(model.SerializeToString(), device, threads=self._threads, folder=folder)
+        return Session(model.SerializeToString(), CPU, threads=self._threads, folder=folder)
 
     def _run_once(self, model: onnx.ModelProto) -> dict[str, Array]:
         zeros = {port.name: np.zeros(port.shape, port.dtype) for port in self._ports}
-        return self._load(model, CPU).run(zeros, [value.name for value in model.graph.output])
+        return self._load(model).run(zeros, [value.name for value in model.graph.output])

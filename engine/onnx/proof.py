@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ...core.errors import PolicyError
-from ...core.specs import Array, describe
-from .devices import Session
+from ...core.specs import Array, Tensors, describe
 from .graph import Port
+from .session import Session, brief
 
 # Large values saturate a network and small ones barely move it. Either can hide mixed rows.
 _SCALES = (1.0, 0.1, 3.0, 0.5, 10.0)
@@ -43,9 +43,22 @@ class Probes:
         """The outputs for one row."""
         return self._outputs[0]
 
+    @property
+    def count(self) -> int:
+        return len(self._inputs)
+
+    def stacked(self, rows: Sequence[int]) -> tuple[Tensors, Tensors]:
+        """These probes' inputs and outputs, each along a new first axis. Rows wrap around."""
+        chosen = np.array(rows) % self.count
+        inputs, outputs = (
+            {name: np.stack([row[name] for row in side])[chosen] for name in side[0]}
+            for side in (self._inputs, self._outputs)
+        )
+        return inputs, outputs
+
     def batch(self, ports: Sequence[Port], rows: Sequence[int]) -> dict[str, Array]:
         """Inputs for a batch of these probes. Row numbers wrap around."""
-        chosen = [self._inputs[row % len(self._inputs)] for row in rows]
+        chosen = [self._inputs[row % self.count] for row in rows]
         if len(chosen) == 1:
             return chosen[0]
         return {
@@ -60,7 +73,7 @@ class Probes:
 
         `axes` gives each output's batch axis.
         """
-        count, largest = len(self._inputs), 0.0
+        count, largest = self.count, 0.0
         trials = [(range(count), False), (range(count - 1, -1, -2), False), ([count // 2], False)]
         for rows, beside_outlier in (*trials, (range(count), True)):
             inputs = self.batch(ports, [*rows, *[1] * beside_outlier])
@@ -76,17 +89,16 @@ class Probes:
                 got = outputs[name]
                 if beside_outlier:
                     got = got.reshape(count + 1, -1)[:-1] if axis == 0 else np.delete(got, -1, axis)
-                if (difference := self._difference(name, got, axis, rows)) > tolerance:
+                if (share := self._difference(name, got, axis, rows)) > tolerance:
                     where = (
                         "beside a row of large values"
                         if beside_outlier
                         else f"at batch {len(rows)}"
                     )
                     raise UnprovenError(
-                        f"{where}, {name!r} differs from single runs "
-                        f"by {difference:.2g} of its size"
+                        f"{where}, {name!r} differs from single runs by {share:.2g} of its size"
                     )
-                largest = max(largest, difference)
+                largest = max(largest, share)
         return largest
 
     def check_telling(self, actions: Sequence[str]) -> None:
@@ -105,16 +117,21 @@ class Probes:
             raise UnprovenError(
                 f"at batch {len(rows)}, {name!r} is {describe(got.dtype, got.shape)}"
             )
-        got, expected = got.reshape(expected.shape).astype("f8"), expected.astype("f8")
-        differs = (got != expected) & ~(np.isnan(got) & np.isnan(expected))
-        if not differs.any():
-            return 0.0
-        if singles[0].dtype.kind != "f":
-            return np.inf
-        size = np.abs(expected[np.isfinite(expected)]).max(initial=np.finfo("f4").tiny)
-        return float(
-            np.nan_to_num(np.abs(got[differs] - expected[differs]) / size, nan=np.inf).max()
-        )
+        return difference(got, expected)
+
+
+def difference(got: Array, expected: Array) -> float:
+    """The largest, as a share of the expected values' size. Whole numbers must be equal."""
+    exact = expected.dtype.kind != "f"
+    got, expected = got.reshape(expected.shape).astype("f8"), expected.astype("f8")
+    differs = (got != expected) & ~(np.isnan(got) & np.isnan(expected))
+    if not differs.any():
+        return 0.0
+    if exact:
+        return np.inf
+    size = np.abs(expected[np.isfinite(expected)]).max(initial=np.finfo("f4").tiny)
+    gaps = np.abs(got[differs] - expected[differs]) / size
+    return float(np.where(np.isnan(gaps), np.inf, gaps).max())
 
 
 def _make_last_row_an_outlier(inputs: Mapping[str, Array], ports: Sequence[Port]) -> None:
@@ -136,9 +153,3 @@ def _probe(port: Port, index: int, rng: np.random.Generator) -> Array:
     else:
         values = rng.normal(scale=_SCALES[index % len(_SCALES)], size=port.shape)
     return np.asarray(values, port.dtype)
-
-
-def brief(error: Exception) -> str:
-    """The end of an ONNX Runtime error, which is where it says what is wrong."""
-    text = " ".join(str(error).split()).rpartition(" was false. ")[2]
-    return text if len(text) <= 240 else "..." + text[-240:]

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from .graph import SMALL_TENSOR, Port, copy, dims, real_inputs, with_outputs
+from .graph import SMALL_TENSOR, Port, copy, dims, real_inputs, with_outputs, without_weights
 
 _Shapes = dict[str, tuple[int, ...]]
 _Targets = Mapping[int, tuple[int, ...]]
@@ -25,7 +25,7 @@ def rewrites(model: onnx.ModelProto, ports: list[Port]) -> Iterator[onnx.ModelPr
     if any(node.op_type == "Expand" for node in model.graph.node):
         model = _without_idle_expands(model, ports)
     yield _rewritten(model, ports, "batch", {})
-    for targets in _reshape_targets(_folded(_without_weights(model)), ports):
+    for targets in _reshape_targets(_folded(without_weights(model)), ports):
         if targets:
             yield _rewritten(model, ports, "batch", targets)
 
@@ -34,7 +34,7 @@ def _without_idle_expands(model: onnx.ModelProto, ports: list[Port]) -> onnx.Mod
     """torch.distributions broadcasts a mean against its deviation, so an export of the mean alone
     still computes the deviation, just for its shape. That is an eighth of a small model's time.
     """
-    skeleton, model = _without_weights(model), copy(model)
+    skeleton, model = without_weights(model), copy(model)
     inferred = [_infer(skeleton, ports, batch, {}) for batch in (1, _TRIAL_BATCH)]
     for node in model.graph.node:
         if node.op_type == "Expand" and all(
@@ -127,16 +127,6 @@ def _infer(model: onnx.ModelProto, ports: list[Port], batch: int, targets: _Targ
         if value.type.tensor_type.HasField("shape")
         and all(isinstance(size, int) for size in dims(value))
     }
-
-
-def _without_weights(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A copy that is quick to copy again: its large tensors have shapes but no values."""
-    model = copy(model)
-    for tensor in model.graph.initializer:
-        if math.prod(tensor.dims) > SMALL_TENSOR:
-            tensor.ClearField("raw_data")
-            tensor.ClearField("float_data")
-    return copy(model)  # Protobuf frees what was cleared only with the message that held it.
 
 
 def _folded(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -24,9 +24,13 @@ from ...core.text import (
     check_options,
 )
 from ..kv import Deferred, KvCore, KvSequence, Segment, Segments, Text
+from ..kv.comparison import compare_with_cpu
 from ..kv.decoder import Decoder, cell_bytes
 from ..loading import DeviceChoice, parse_device
-from ..onnx.devices import CPU, choose_device, pass_threads
+from ..onnx.choosing import choose_device
+from ..onnx.devices import CPU, pass_threads
+from ..onnx.placement import Placement
+from ..onnx.session import explaining
 from . import pictures
 from .chat import TextStream
 from .checkpoint import Checkpoint
@@ -56,36 +60,30 @@ class LanguageModel(TextModel):
         assert declared is not None
         if declared.int8 and device is not CPU:
             raise PolicyError("int8 is for the CPU: pass --device cpu, or import without --int8")
-        # A policy's actions are held to its training's, so it gets float16 only on request.
         self.options = parse_device(choice)[1] & {"fp16"}
-        half = self.options or (device is not CPU and bundle.is_language_model)
-        precision = "int8" if declared.int8 else "float16" if half else "float32"
+        precision = "int8" if declared.int8 else "float16" if self.options else "float32"
         cells = declared.num_cells or min(DEFAULT_POOL_BYTES // cell_bytes(shape, precision), 2**20)
-        threads = pass_threads()
-        self.core = KvCore(
-            Decoder(
-                shape,
-                checkpoint.weights,
-                device,
-                precision=precision,
-                num_cells=cells,
-                threads=threads,
+        threads, weights = pass_threads(), checkpoint.weights
+        with explaining(f"the model in {bundle.folder} doesn't run on {device}"):
+            decoder = Decoder(
+                shape, weights, device, precision=precision, num_cells=cells, threads=threads
             )
-        )
-        self.vision = checkpoint.vision and VisionTower(
-            checkpoint.vision, checkpoint.weights, self.core, device, threads
-        )
+            self.core = KvCore(decoder)
+            self.vision = checkpoint.vision and VisionTower(
+                checkpoint.vision, weights, self.core, device, threads
+            )
+            self.placement = Placement(device)
+            if device is not CPU or precision == "float16":
+                self.placement += compare_with_cpu(decoder, weights)
+                if self.vision is not None:
+                    self.placement += self.vision.compare_with_cpu(weights)
         self.device, self.reuse, self._tiling = device, declared.reuse, checkpoint.tiling
         self.tokenizer, self.template = checkpoint.tokenizer, checkpoint.template
         self.cache = PrefixCache(self.tokenizer)
         self._end_tokens, self._temperature = checkpoint.end_tokens, profile.temperature
         self._threads = ThreadPoolExecutor(MAX_REQUESTS, thread_name_prefix="text")
         self._running = 0
-        findings: dict[str, Any] = {
-            "source": profile.source,
-            "device": device.name,
-            "threads": threads,
-        }
+        findings: dict[str, Any] = {"source": profile.source, **self.placement.findings()}
         findings["language"] = {
             "precision": precision,
             "context": self.core.max_length,

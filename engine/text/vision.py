@@ -13,8 +13,11 @@ from ...core.errors import PolicyError
 from ...core.specs import Array
 from ..kv import KvCore
 from ..kv.weights import Shapes, Weights
+from ..onnx.buckets import Buckets
 from ..onnx.builder import GraphBuilder, Precision
-from ..onnx.devices import CPU, Device
+from ..onnx.devices import CPU, Device, pass_threads
+from ..onnx.placement import Placement, check_agreement
+from ..onnx.session import Session
 
 _TOWER = "model.vision_model"
 _CONNECTOR = "model.connector.modality_projection.proj"
@@ -91,8 +94,9 @@ class VisionTower:
         # Never int8: it would save a fifth of the time, and move the embeddings by 3%.
         half = core.decoder.dtype == np.float16
         graph = _VisionGraph(shape, weights, "float16" if half else "float32")
-        self._session = graph.session({"pixels": np.float32}, ["embeddings"], device, threads)
+        self._session = graph.load(device, threads)
         self._max_rows = 1 if device is CPU else 16  # One image fills a CPU.
+        self._buckets = Buckets.for_plans(device, self._max_rows, graph.nodes)
         self._recent: OrderedDict[bytes, Array] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -110,9 +114,23 @@ class VisionTower:
                 self._recent.popitem(last=False)
         return rows
 
+    def compare_with_cpu(self, weights: Weights) -> Placement:
+        """With float32 there. Raises PolicyError if they disagree."""
+        device, side = self._session.device, self.shape.image_size
+        pixels = np.random.default_rng(0).uniform(-1, 1, (2, 3, side, side)).astype(np.float32)
+        plain = _VisionGraph(self.shape, weights, "float32").load(CPU, pass_threads())
+        difference = check_agreement(
+            device,
+            "an image's embedding",
+            np.stack(self._run([*pixels])),
+            plain.run({"pixels": pixels}, ["embeddings"])["embeddings"],
+            float16=self._core.decoder.dtype == np.float16,
+        )
+        return Placement(device, [self._session], [difference])
+
     def _run(self, images: Sequence[Array]) -> list[Array]:
-        outputs = self._session.run({"pixels": np.stack(images)}, ["embeddings"])
-        return [rows.copy() for rows in outputs["embeddings"]]
+        outputs = self._session.run({"pixels": self._buckets.pad(np.stack(images))}, ["embeddings"])
+        return [rows.copy() for rows in outputs["embeddings"][: len(images)]]
 
 
 class _VisionGraph(GraphBuilder):
@@ -146,12 +164,16 @@ class _VisionGraph(GraphBuilder):
         projected = self.linear(x, weights[f"{_CONNECTOR}.weight"])
         self.cast(projected, np.float32, output="embeddings")
 
+    def load(self, device: Device, threads: int) -> Session:
+        return self.session({"pixels": np.float32}, ["embeddings"], device, threads)
+
     def _attention(self, x: str, name: str) -> str:
         attended = self.op(
             "MultiHeadAttention",
             *(self._linear(x, f"{name}.{part}_proj") for part in "qkv"),
             domain="com.microsoft",
             num_heads=self._shape.num_attention_heads,
+            scale=(self._shape.hidden_size // self._shape.num_attention_heads) ** -0.5,
         )
         return self._linear(attended, f"{name}.out_proj")
 

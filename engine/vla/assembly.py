@@ -28,12 +28,15 @@ def assemble(
     manifest = bundle.manifest
     model = LanguageModel(bundle, checkpoint, profile, choice)
     prompt = Prompt(manifest, model, checkpoint.weights)
+    placement = model.placement
     if graphs is not None:
-        head, kind = ExpertHead(Denoiser(graphs, model.device), model.core), KvPolicy
+        denoiser = Denoiser(graphs, model.device)
+        placement += denoiser.compare_with_cpu()
+        head, kind = ExpertHead(denoiser, model.core), KvPolicy
     else:
         assert manifest.tokens is not None
         head, kind = TokenHead(manifest.tokens, model), TokenPolicy
-    forward = KvForward(model, prompt, head)
+    forward = KvForward(model, prompt, head, placement)
     plan = Plan(prompt.manifest, forward.signature, bundle.statistics())
     if manifest.guard is not None and isinstance(head, TokenHead):
         if stray := manifest.action.given("rotation", "choose"):

@@ -25,5 +25,7 @@ class ExpertHead(Head):
         return self._core.batched(self._denoise, row, max_rows=_MAX_ROWS), 0
 
     def _denoise(self, rows: Sequence[tuple[Array, Array]]) -> list[Array]:
-        tables, noise = zip(*rows, strict=True)
-        return [*self._denoiser.sample(self._core.decoder.read(tables), np.stack(noise))]
+        padded = self._denoiser.buckets.pad(np.arange(len(rows)))
+        tables, noise = zip(*(rows[row] for row in padded), strict=True)
+        chunks = self._denoiser.sample(self._core.decoder.read(tables), np.stack(noise))
+        return [*chunks[: len(rows)]]

@@ -18,6 +18,8 @@ from ...core.specs import UNNAMED, Array, Specs, Tensors, TensorSpec
 from ..forward import Forward, Outputs
 from ..kv import KvSequence, Segments
 from ..kv.decoder import MAX_ROWS
+from ..onnx.devices import CPU
+from ..onnx.placement import Placement
 from ..text.kv_engine import KvTokenEngine
 from ..text.model import LanguageModel
 from .prompt import Prompt
@@ -52,9 +54,13 @@ class KvForward(Forward):
     batched = reproducible = True
     max_inline_s = 0.0
 
-    def __init__(self, model: LanguageModel, prompt: Prompt, head: Head) -> None:
+    def __init__(
+        self, model: LanguageModel, prompt: Prompt, head: Head, placement: Placement
+    ) -> None:
+        """`placement` is that of the model and the head together."""
         self._model, self._prompt, self._head = model, prompt, head
         self.options = model.options
+        self.tolerance = 0.0 if model.device is CPU else model.device.tolerance
         frames, size = head.shape
         self.signature = Signature(
             {**prompt.inputs, **head.inputs},
@@ -68,6 +74,7 @@ class KvForward(Forward):
         described = {name: table.describe() for name, table in sections.items() if table}
         self.findings = {
             **model.spec.findings,
+            **placement.findings(),
             "batched": True,
             "batching": "by the KV core",
             "declared": {

@@ -1,6 +1,8 @@
 # pyright: basic, reportMissingImports=false
 """ACT, as one graph."""
 
+import copy
+import itertools
 from pathlib import Path
 from typing import Any
 
@@ -8,15 +10,15 @@ import torch
 from torch.nn import functional
 
 from ...forward import CHUNK_OUTPUT
+from ...onnx.preparation import WINOGRAD
 from .graphs import BATCH, write_graph
-from .resnet import TiledResNet
 from .trained import STATE, Trained, input_name
 
 
 def export(trained: Trained, out: Path) -> dict[str, Any]:
     config, keys = trained.config, [*trained.vectors, *trained.cameras]
     examples = {input_name(key): torch.zeros(BATCH, *trained.shape(key)) for key in keys}
-    write_graph(_Act(trained), examples, [CHUNK_OUTPUT], out / "policy.onnx")
+    write_graph(_Act(trained), examples, [CHUNK_OUTPUT], out / "policy.onnx", marks=[WINOGRAD])
     decay = config.temporal_ensemble_coeff
     return {
         "model": "policy.onnx",
@@ -39,9 +41,7 @@ class _Act(torch.nn.Module):
             else model.encoder_env_state_input_proj
             for key in trained.vectors
         )
-        sizes = [trained.shape(key)[1:] for key in trained.cameras]
-        by_size = {size: TiledResNet(model.backbone, *size) for size in set(sizes)}
-        self.backbones = torch.nn.ModuleList(by_size[size] for size in sizes)
+        self.backbone = _folded(model.backbone) if trained.cameras else None
 
     def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
         model, rows = self.model, inputs[0].shape[0]
@@ -51,11 +51,15 @@ class _Act(torch.nn.Module):
             layer(vector)[None] for layer, vector in zip(self.projections, inputs, strict=False)
         ]
         places = [model.encoder_1d_feature_pos_embed.weight[:, None]]
-        for backbone, image in zip(self.backbones, inputs[len(self.projections) :], strict=True):
-            project = model.encoder_img_feat_input_proj
-            cells = functional.linear(backbone(image), project.weight.flatten(1), project.bias)
-            tokens.append(cells.transpose(0, 1))
-            grid = model.encoder_cam_feat_pos_embed(torch.zeros(1, 1, *backbone.size))
+        for image in inputs[len(self.projections) :]:
+            assert self.backbone is not None
+            features, project = (
+                self.backbone(image)["feature_map"],
+                model.encoder_img_feat_input_proj,
+            )
+            cells = features.flatten(2).permute(2, 0, 1)
+            tokens.append(functional.linear(cells, project.weight.flatten(1), project.bias))
+            grid = model.encoder_cam_feat_pos_embed(torch.zeros(1, 1, *features.shape[2:]))
             places.append(grid.flatten(2).permute(2, 0, 1))
         place, queries = torch.cat(places), model.decoder_pos_embed.weight[:, None]
         decoded = model.decoder(
@@ -65,3 +69,14 @@ class _Act(torch.nn.Module):
             encoder_pos_embed=place,
         )
         return model.action_head(decoded.transpose(0, 1))
+
+
+def _folded(backbone: torch.nn.Module) -> torch.nn.Module:
+    """A copy of a ResNet with each frozen batch norm folded into the convolution before it."""
+    backbone = copy.deepcopy(backbone).eval()
+    for parent in [*backbone.modules()]:
+        for (first, layer), (second, norm) in itertools.pairwise([*parent.named_children()]):
+            if isinstance(layer, torch.nn.Conv2d) and hasattr(norm, "running_var"):
+                setattr(parent, first, torch.nn.utils.fuse_conv_bn_eval(layer, norm))
+                setattr(parent, second, torch.nn.Identity())
+    return backbone

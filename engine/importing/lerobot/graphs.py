@@ -19,8 +19,11 @@ def write_graph(
     path: Path,
     *,
     varying: Mapping[str, int] | None = None,
+    marks: Sequence[str] = (),
 ) -> None:
-    """`module.forward(*inputs)` takes them in order. `varying` has any other open axis."""
+    """`module.forward(*inputs)` takes them in order. `varying` has any other open axis.
+    `marks` become keys of the model's metadata.
+    """
     axes = [
         {0: torch.export.Dim.DYNAMIC} if len(example) == BATCH else {}
         for example in inputs.values()
@@ -43,4 +46,5 @@ def write_graph(
         )
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # They hold stack traces, with this machine's paths.
+    program.model.metadata_props.update(dict.fromkeys(marks, "true"))
     program.save(path, external_data=True)

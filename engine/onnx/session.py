@@ -1,0 +1,141 @@
+"""A graph, loaded by ONNX Runtime as it is given."""
+
+import contextlib
+from collections.abc import Callable, Generator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx.parser
+import onnxruntime as ort
+
+from ...core.errors import MotorpoolError, PolicyError
+from .devices import CPU, Device
+
+_NO_WAIT = ort.RunOptions()
+_NO_WAIT.add_run_config_entry("disable_synchronize_execution_providers", "1")
+
+
+class Session:
+    """Several threads may run it at once. On a GPU, use `placement.load`."""
+
+    def __init__(
+        self,
+        model: bytes | Path,
+        device: Device,
+        *,
+        threads: int = 1,
+        folder: Path | None = None,
+        weights: Mapping[str, Any] | None = None,
+    ) -> None:
+        """A model given as bytes has its external weights in `folder`, or in `weights`."""
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.log_severity_level = 4  # Errors are raised as well as logged.
+        # Idle threads would otherwise spin on cores that simulators need.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        if folder is not None:
+            options.add_session_config_entry(
+                "session.model_external_initializers_file_folder_path", str(folder)
+            )
+        if weights is not None:
+            values = [ort.OrtValue.ortvalue_from_numpy(array) for array in weights.values()]
+            options.add_external_initializers(list(weights), values)
+            options.enable_mem_pattern = False  # It would keep a plan for every shape it has seen.
+        if device is not CPU:
+            options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        providers = [(name, dict(settings)) for name, settings in device.providers.items()]
+        wanted, settings = providers[0]
+        if device.plugin is not None:
+            options.add_provider_for_devices([device.plugin], settings)
+            providers = None
+        self.device = device
+        self.native = ort.InferenceSession(model, options, providers, enable_fallback=False)
+        if wanted not in self.native.get_providers():
+            raise PolicyError(
+                f"ONNX Runtime loaded the model without {wanted}; see its error above. "
+                "--device cpu runs without it"
+            )
+        self.cpu_nodes: Sequence[str] = ()
+        """On a GPU, the nodes that stay on the CPU, arithmetic on shapes aside."""
+
+    def run(
+        self,
+        inputs: Mapping[str, Any],
+        to_host: Sequence[str],
+        on_device: Mapping[str, Any] | None = None,
+        *,
+        wait: bool = True,
+    ) -> dict[str, Any]:
+        """Inputs are contiguous arrays, or OrtValues on the device.
+
+        Outputs named in `to_host` come back as arrays. Those in `on_device` stay there,
+        written into the OrtValue given, or into a new one for None. Without `wait`, the work may
+        only have been queued, and just this session's later runs may read them.
+        """
+        if not on_device:  # Nothing stays there, and a binding costs as much as a small model.
+            return dict(zip(to_host, self.native.run(to_host, inputs), strict=True))
+        binding = self.native.io_binding()
+        for name, value in inputs.items():
+            if isinstance(value, np.ndarray):
+                binding.bind_cpu_input(name, value)
+            else:
+                binding.bind_ortvalue_input(name, value)
+        for name in to_host:
+            binding.bind_output(name)
+        for name, value in on_device.items():
+            if value is None:
+                binding.bind_output(name, self.device.name)
+            else:
+                binding.bind_ortvalue_output(name, value)
+        self.native.run_with_iobinding(binding, None if wait or to_host else _NO_WAIT)
+        outputs = dict(zip([*to_host, *on_device], binding.get_outputs(), strict=True))
+        for name in to_host:
+            outputs[name] = outputs[name].numpy()
+        return outputs
+
+    def in_place(
+        self, updated: Mapping[str, tuple[str, Any]], result: str
+    ) -> Callable[[Mapping[str, Any]], Any]:
+        """A run that gives `result`, for one thread at a time. `updated` has, by input name, an
+        output's name and the OrtValue that is both; they are bound only once.
+        """
+        binding = self.native.io_binding()
+        binding.bind_output(result)
+        for name, (output, value) in updated.items():
+            binding.bind_ortvalue_input(name, value)
+            binding.bind_ortvalue_output(output, value)
+
+        def run(inputs: Mapping[str, Any]) -> Any:
+            for name, values in inputs.items():
+                binding.bind_cpu_input(name, values)
+            binding.bind_output(result)  # Anew, since its shape varies.
+            self.native.run_with_iobinding(binding)
+            return binding.get_outputs_as_ortvaluevector()[0].numpy().copy()
+
+        return run
+
+
+def launch_a_kernel(device: Device) -> Session:
+    """A device can allocate and copy, and yet have no code to run. This raises if so."""
+    text = '<ir_version: 8, opset_import: ["": 17]> g (float[1] x) => (float[1] y) { y = Neg(x) }'
+    session = Session(onnx.parser.parse_model(text).SerializeToString(), device)
+    session.run({"x": np.ones(1, np.float32)}, ["y"])
+    return session
+
+
+@contextlib.contextmanager
+def explaining(failure: str) -> Generator[None]:
+    """Raises any of ONNX Runtime's errors, which have no common base, as a PolicyError."""
+    try:
+        yield
+    except MotorpoolError:
+        raise
+    except Exception as error:
+        raise PolicyError(f"{failure}: {brief(error)}") from error
+
+
+def brief(error: Exception) -> str:
+    """The end of an ONNX Runtime error, which is where it says what is wrong."""
+    text = " ".join(str(error).split()).rpartition(" was false. ")[2]
+    return text if len(text) <= 240 else "..." + text[-240:]

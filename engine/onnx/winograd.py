@@ -1,0 +1,182 @@
+"""A ResNet's 3x3 convolutions by Winograd's method, which takes a quarter of the multiplications.
+
+This is for the CPU alone. ONNX Runtime's convolution already runs at its peak there, so only doing
+less can be faster. A GPU would spend its time launching the hundreds of small products.
+
+After the first stage, a feature map is [rows, pixels, channels], its pixels in the order in which
+4x4 tiles come out. A convolution gathers the pixels that it needs, and the rest is matrix products.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+from ...core.specs import Array
+from .editing import Editor, known_sizes, restore_weights, skeleton
+
+TOLERANCE = 1e-4
+"""Its transforms round more than a plain convolution does."""
+
+_TILE = 4
+_POINTS = (0, 1, -1, 0.5, -2)
+"""Where the polynomials are evaluated, besides infinity."""
+_MIN_CHANNELS = 128
+"""With fewer, the transforms would cost more than they save."""
+
+
+class _Grid:
+    """The order of a feature map's pixels. Tiles may overhang the map, and are never read there."""
+
+    def __init__(self, height: int, width: int) -> None:
+        self.height, self.width = height, width
+        self.corners = np.mgrid[:height:_TILE, :width:_TILE].reshape(2, 1, -1)
+        self.pixels = (_square(_TILE) + self.corners).reshape(2, -1)
+
+    def find(self, places: Array) -> Array:
+        """The index of each [2, ...] row and column. Off the map, it is one past the last."""
+        (y, x), tiles = places, self.corners.shape[-1]
+        tile = y // _TILE * -(-self.width // _TILE) + x // _TILE
+        inside = (y >= 0) & (y < self.height) & (x >= 0) & (x < self.width)
+        index = (y % _TILE * _TILE + x % _TILE) * tiles + tile
+        return np.where(inside, index, self.pixels.shape[1])
+
+
+@dataclass(frozen=True)
+class _Tiled:
+    value: ir.Value
+    grid: _Grid
+
+
+@dataclass(frozen=True)
+class _Convolution:
+    """A square one, padded so that at a stride of 1 it keeps the map's size."""
+
+    kernel: ir.Value
+    bias: ir.Value
+    side: int
+    stride: int
+    dilation: int
+
+    @classmethod
+    def of(cls, node: ir.Node) -> "_Convolution | None":
+        x, kernel, bias, *_ = (*node.inputs, None, None)
+        if node.op_type != "Conv" or not (kernel and kernel.const_value is not None and bias):
+            return None
+        given = {name: attribute.value for name, attribute in node.attributes.items()}
+        _, _, *sides = kernel.const_value.shape.numpy()
+        strides, dilations = given.get("strides", [1, 1]), given.get("dilations", [1, 1])
+        plain = (
+            len(known_sizes(x, slice(1, None)) or ()) == 3
+            and all(len(set(pair)) == 1 for pair in (sides, strides, dilations))
+            and [*given.get("pads", [0] * 4)] == [(sides[0] - 1) / 2 * dilations[0]] * 4
+            and (given.get("group", 1), given.get("auto_pad", "NOTSET")) == (1, "NOTSET")
+            and not isinstance(kernel.const_value, ir.ExternalTensor)
+        )
+        return cls(kernel, bias, sides[0], strides[0], dilations[0]) if plain else None
+
+
+def rewritten(model: onnx.ModelProto) -> onnx.ModelProto:
+    """It only proposes. Whether the result is right is for the proof to say."""
+    edited = skeleton(model)
+    restore_weights(edited, model)
+    rewriter = _Rewriter(edited.graph)
+    for node in [*edited.graph]:
+        rewriter.follow(node)
+    edited.graph.sort()
+    RemoveUnusedNodesPass()(edited)
+    return ir.to_proto(edited)
+
+
+class _Rewriter(Editor):
+    def __init__(self, graph: ir.Graph) -> None:
+        super().__init__(graph, "winograd")
+        self._twins: dict[ir.Value | None, _Tiled] = {}
+        """The same values as each of these maps, in tiles."""
+        self._matrices: dict[ir.Value, list[ir.Value]] = {}
+        """For each kernel, since several cameras share a backbone."""
+
+    def follow(self, node: ir.Node) -> None:
+        """Gives the node's output a tiled twin if it can have one. Else it reads plain maps."""
+        twins, convolution = (
+            [self._twins.get(value) for value in node.inputs],
+            _Convolution.of(node),
+        )
+        channels = known_sizes(node.outputs[0], slice(1, 2)) or [0]
+        # Tiling begins with a stage, which is where a convolution has a stride.
+        if convolution and (twins[0] or (convolution.stride > 1 and channels[0] >= _MIN_CHANNELS)):
+            tiled = self._convolve(twins[0] or self._tile(node.inputs[0]), convolution)
+            self._twins[node.outputs[0]] = tiled
+        elif node.op_type in ("Add", "Relu") and twins[0] and all(twins):
+            value = self.op(node.op_type, *(twin.value for twin in twins if twin))
+            self._twins[node.outputs[0]] = _Tiled(value, twins[0].grid)
+        else:
+            for index, twin in enumerate(twins):
+                if twin is not None:
+                    node.replace_input_with(index, self._untile(twin))
+
+    def _tile(self, x: ir.Value | None) -> _Tiled:
+        assert x is not None
+        grid = _Grid(*known_sizes(x, slice(2, None)) or ())
+        row, column = np.minimum(grid.pixels, [[grid.height - 1], [grid.width - 1]])
+        pixels = self.op("Transpose", self.reshape(x, 0, 0, -1), perm=[0, 2, 1])
+        self._twins[x] = _Tiled(self._pick(pixels, row * grid.width + column), grid)
+        return self._twins[x]
+
+    def _untile(self, x: _Tiled) -> ir.Value:
+        size = x.grid.height, x.grid.width
+        pixels = self._pick(x.value, x.grid.find(np.indices(size)))
+        return self.reshape(self.op("Transpose", pixels, perm=[0, 2, 1]), 0, 0, *size)
+
+    def _convolve(self, x: _Tiled, convolution: _Convolution) -> _Tiled:
+        side, stride, dilation = convolution.side, convolution.stride, convolution.dilation
+        grid = _Grid(-(-x.grid.height // stride), -(-x.grid.width // stride))
+        pixels, by_tiles = grid.pixels.shape[1], (side, stride, dilation) == (3, 1, 1)
+        matrices = self._kernel_matrices(convolution.kernel, by_tiles=by_tiles)
+        inputs, outputs = known_sizes(matrices[0], slice(None)) or [0, 0]
+        padded = self.op("Pad", x.value, self.constant([0, 0, 0, 0, 1, 0]))
+        if by_tiles:
+            read = self._pick(padded, x.grid.find(_square(_TILE + 2) - 1 + x.grid.corners))
+            points, tiles = len(matrices), pixels // _TILE**2
+            into = self.constant(_in_2d(np.linalg.inv(_evaluation(_TILE + 2)).T), np.float32)
+            values = self.op("MatMul", into, self.reshape(read, -1, points, tiles * inputs))
+            at_points = self.split(self.reshape(values, -1, points * tiles, inputs), points, axis=1)
+            products = (self.op("MatMul", *pair) for pair in zip(at_points, matrices, strict=True))
+            joined = self.reshape(self.op("Concat", *products, axis=1), -1, points, tiles * outputs)
+            back = self.constant(_in_2d(_evaluation(_TILE).T), np.float32)
+            y = self.reshape(self.op("MatMul", back, joined), -1, pixels, outputs)
+        else:
+            offsets = (_square(side) - side // 2) * dilation
+            read = self._pick(padded, x.grid.find(offsets + stride * grid.pixels[:, None]).T)
+            y = self.op("MatMul", self.reshape(read, -1, pixels, inputs), matrices[0])
+        return _Tiled(self.op("Add", y, convolution.bias), grid)
+
+    def _kernel_matrices(self, kernel: ir.Value, *, by_tiles: bool) -> list[ir.Value]:
+        """By tiles there is one for each point, since ONNX Runtime packs only 2D weights ahead."""
+        if kernel not in self._matrices:
+            assert kernel.const_value is not None
+            outputs, inputs, *_ = (weights := kernel.const_value.numpy()).shape
+            taps = weights.transpose(2, 3, 1, 0).reshape(-1, inputs, outputs)
+            if by_tiles:
+                matrices = np.tensordot(_in_2d(_evaluation(3)), taps, 1)
+            else:
+                matrices = taps.reshape(1, -1, outputs)
+            self._matrices[kernel] = [self.constant(matrix, np.float32) for matrix in matrices]
+        return self._matrices[kernel]
+
+    def _pick(self, x: ir.Value, pixels: Array) -> ir.Value:
+        return self.op("Gather", x, self.constant(pixels.ravel()), axis=1)
+
+
+def _square(side: int) -> Array:
+    return np.mgrid[:side, :side].reshape(2, -1, 1)
+
+
+def _evaluation(terms: int) -> Array:
+    return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
+
+
+def _in_2d(matrix: Array) -> Array:
+    return np.kron(matrix, matrix)
