@@ -1,6 +1,10 @@
 PYTHON ?= python3
 # `gpu` where there is an NVIDIA card, else `cpu`.
 RUNTIME ?= $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo gpu || echo cpu)
+# What `make test-gpu` and `make bench-gpu` run on: cuda or webgpu.
+DEVICE ?= cuda
+SWIFTSHADER ?= /usr/lib/chromium/vk_swiftshader_icd.json
+ON_SWIFTSHADER := VK_ICD_FILENAMES=$(SWIFTSHADER) ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1
 
 UV := $(or $(shell command -v uv),.tools/bin/uv)
 BIN := .venv/bin
@@ -9,12 +13,15 @@ PROTOC := $(UV) tool run --quiet --python '>=3.11,<3.13' --from grpcio-tools==1.
 	python -m grpc_tools.protoc -Imotorpool/protos=protos
 PEERS := $(patsubst benchmarks/requirements/%.txt,build/peers/%/installed,$(wildcard benchmarks/requirements/*.txt))
 EXPORT := build/export
+STAND_IN := build/cuda-stand-in
+IMPORTED := build/imported
 GENERATED := build/generated/motorpool/protos
 
 # These suites compare bit for bit, which only the CPU promises.
 PYTEST := CUDA_VISIBLE_DEVICES= UV=$(abspath $(UV)) $(BIN)/pytest
 
-.PHONY: setup demo test test-slow test-gpu test-wires test-export export-environment parity soak check bench bench-gpu protos generated
+.PHONY: setup demo test test-slow test-wires test-export export-environment parity soak check bench protos generated
+.PHONY: test-gpu test-swiftshader test-cuda-stand-in bench-gpu gpu-kit
 
 setup: $(UV)
 	$(UV) sync --quiet --locked --compile-bytecode --extra $(RUNTIME) --extra webgpu --extra sim --extra ray
@@ -40,8 +47,27 @@ export-environment: setup
 	PYENV_VERSION=$$(pyenv latest 3.12 2>/dev/null) UV_PROJECT_ENVIRONMENT=$(EXPORT) \
 		$(UV) sync --quiet --locked --compile-bytecode --python 3.12 --extra cpu --extra export
 
-test-gpu: setup
-	MOTORPOOL_TEST_DEVICE=cuda $(BIN)/pytest tests/test_device_options.py $(ARGS)
+test-gpu: $(IMPORTED)/made
+	MOTORPOOL_TEST_DEVICE=$(DEVICE) $(BIN)/pytest tests/gpu $(ARGS)
+
+test-swiftshader: $(IMPORTED)/made
+	$(ON_SWIFTSHADER) MOTORPOOL_TEST_DEVICE=webgpu $(BIN)/pytest tests/gpu $(ARGS)
+
+test-cuda-stand-in: $(IMPORTED)/made $(STAND_IN)/lib/stand_in.so
+	PYTHONPATH=$(abspath $(STAND_IN)) LD_LIBRARY_PATH=$(abspath $(STAND_IN)/lib) \
+		PATH="$(abspath $(STAND_IN)/lib):$$PATH" CUDA_VISIBLE_DEVICES=0 $(BIN)/pytest tests/cuda $(ARGS)
+
+# The locked GPU build of ONNX Runtime, without NVIDIA's libraries.
+$(STAND_IN)/lib/stand_in.so: $(wildcard tests/cuda/stand_in.*) uv.lock | setup
+	$(UV) export --quiet --locked --extra gpu --no-hashes | grep '^onnxruntime-gpu' | \
+		$(UV) pip install --quiet --no-deps --target $(STAND_IN) --requirement -
+	$(BIN)/python -m tests.cuda.stand_in $(STAND_IN)
+
+# Small LeRobot policies, imported once for the suites that have no torch.
+$(IMPORTED)/made: $(wildcard engine/importing/lerobot/*.py) tests/export/bundles.py | export-environment
+	rm -rf $(@D)
+	$(EXPORT)/bin/python -m tests.export.bundles $(@D)
+	touch $@
 
 test-wires: setup build/peers/openpi/installed build/peers/vla-eval/installed
 	$(PYTEST) tests/wires $(ARGS)
@@ -70,8 +96,11 @@ check: setup generated
 bench: export-environment $(PEERS)
 	CUDA_VISIBLE_DEVICES= $(BIN)/python -m benchmarks $(ARGS)
 
-bench-gpu: setup
-	$(BIN)/python -m benchmarks gpu $(ARGS)
+bench-gpu: $(IMPORTED)/made
+	MOTORPOOL_TEST_DEVICE=$(DEVICE) $(BIN)/python -m benchmarks gpu gpu_passes $(ARGS)
+
+gpu-kit: $(IMPORTED)/made
+	$(BIN)/python -m benchmarks.kit.prepare build/gpu-kit --uv $(UV) $(ARGS)
 
 protos: generated
 	cp $(GENERATED)/* protos/

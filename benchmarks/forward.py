@@ -1,5 +1,6 @@
 """Bare ONNX Runtime, as the limits and every peer run it. It imports in each peer's environment."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,11 +19,23 @@ def session(path: str, threads: int = 1, device: str = "cpu") -> ort.InferenceSe
     options.log_severity_level = 3
     if device == "cpu":
         return ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    ort.preload_dlls()
-    model = ort.InferenceSession(path, options, [("CUDAExecutionProvider", {"use_tf32": "0"})])
-    if "CUDAExecutionProvider" not in model.get_providers():
+    if device == "webgpu":
+        options.add_provider_for_devices(_webgpu(), {"powerPreference": "high-performance"})
+        model = ort.InferenceSession(path, options)
+    else:
+        ort.preload_dlls()
+        model = ort.InferenceSession(path, options, [("CUDAExecutionProvider", {"use_tf32": "0"})])
+    if model.get_providers() == ["CPUExecutionProvider"]:
         raise RuntimeError("ONNX Runtime fell back to the CPU")
     return model
+
+
+@functools.cache
+def _webgpu() -> list:
+    import onnxruntime_ep_webgpu as plugin
+
+    ort.register_execution_provider_library("webgpu", plugin.get_library_path())
+    return [d for d in ort.get_ep_devices() if d.ep_name == plugin.get_ep_name()][:1]
 
 
 def zero_state(model: ort.InferenceSession, rows: int) -> dict[str, np.ndarray]:

@@ -1,10 +1,12 @@
-"""Go1 on CUDA, against one `run` call a request and against bare batched ONNX Runtime there.
+"""Go1, served from a GPU, against one `run` call a request and bare batched ONNX Runtime there.
 
-With MOTORPOOL_TEST_DEVICE=cpu the same runs on the CPU, which shows only that it works.
+MOTORPOOL_TEST_DEVICE is cuda or webgpu.
 """
 
 import os
 from collections.abc import Iterator
+
+from motorpool.engine.onnx.choosing import choose_device
 
 from . import models
 from .contest import Results, contest
@@ -13,24 +15,31 @@ from .running import Side
 from .sides import Load
 
 DEVICE = os.environ.get("MOTORPOOL_TEST_DEVICE", "cuda")
-OPTIONS = ("", "+pinned", "+graphs", "+overlap", "+pinned+graphs+overlap")
+OPTIONS = {
+    "cuda": ("", "+pinned", "+graphs", "+overlap", "+pinned+graphs+overlap"),
+    "webgpu": ("", "+graphs", "+overlap", "+graphs+overlap"),
+}[DEVICE]
+
+
+def is_rehearsal() -> bool:
+    """A software adapter only shows that the benchmarks run. It gets few rows, and no targets."""
+    return choose_device(DEVICE).is_software
 
 
 def run() -> Iterator[Results | Figure]:
+    where, real = choose_device(DEVICE), not is_rehearsal()
     ours = [
         Side(f"motorpool, {DEVICE}{o}", "ours", "ours", [{"device": DEVICE + o}]) for o in OPTIONS
     ]
     each = Side(
         "a run for each request", "bare_grpc", "bare_grpc", [{"device": DEVICE, "alone": True}]
     )
-    yield (
-        results := contest(
-            "256 one-robot clients", [*ours, each], Load(model=models.go1(), clients=256)
-        )
-    )
-    yield from results.compare(ours, [each], at_least=10)
+    load = Load(model=models.go1(), clients=256 if real else 4)
+    title = f"{load.clients} one-robot clients, on {where}"
+    yield (results := contest(title, [*ours, each], load, turns=3))
+    yield from results.compare(ours, [each], at_least=10 if real else None)
 
     limit = Side("bare batched ONNX Runtime", None, "in_process", [{"device": DEVICE}])
-    load = Load(model=models.go1(), lanes=models.LANES)
-    yield (results := contest(f"{models.LANES:,} lanes", [*ours, limit], load))
-    yield from results.compare(ours, [limit], at_least=0.8)
+    load = Load(model=models.go1(), lanes=models.LANES if real else 16)
+    yield (results := contest(f"{load.lanes:,} lanes, on {where}", [*ours, limit], load, turns=3))
+    yield from results.compare(ours, [limit], at_least=0.8 if real else None)

@@ -1,6 +1,5 @@
 """Policies that other people trained and released, through a real server."""
 
-import asyncio
 import json
 
 import gymnasium
@@ -8,29 +7,16 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from motorpool.driver import connect, connect_async
+from motorpool.driver import connect
 from motorpool.driver.results import read_run
 
 from .support import released, robots
 from .support.graphs import Alone, original
 from .support.processes import Server, motorpool
+from .support.released import ACTIONS
 
 pytestmark = pytest.mark.released
 
-ACTIONS = {
-    "holosoma_g1_fastsac": "action",
-    "isaaclab_g1_velocity": "actions",
-    "kinfer_gpr_walking": "actions",
-    "mjlab_g1_velocity": "actions",
-    "mlagents_hallway": "discrete_actions",
-    "mlagents_visual3dball": "deterministic_continuous_actions",
-    "playground_go1": "continuous_actions",
-    "sb3_ppo_cartpole": "56",
-    "sb3_sac_halfcheetah": "31",
-    "sb3_trpo_ant": "53",
-    "unitree_g1_lstm": "actions",
-    "unitree_h1_lstm": "actions",
-}
 KINFER_STATE = """
 [inputs."buffer.1"]
 state = "x.3"
@@ -104,41 +90,19 @@ def test_the_sampled_policy_agrees_in_distribution(zoo):
 
 
 @pytest.mark.parametrize(
-    ("alias", "robot", "speed", "count"),
+    ("alias", "robot", "count"),
     [
-        ("playground_go1", robots.Go1, 1.024, 32),
-        ("unitree_g1_lstm", robots.G1, 0.915, 32),
-        ("raw_g1", robots.RawG1, 0.939, 5),
+        ("playground_go1", robots.Go1, 32),
+        ("unitree_g1_lstm", robots.G1, 32),
+        ("raw_g1", robots.RawG1, 5),
     ],
 )
 async def test_robots_that_start_at_different_times_walk_at_the_reference_speed(
-    zoo, alias, robot, speed, count
+    zoo, alias, robot, count
 ):
-    under_way, largest_batch = [asyncio.Event() for _ in range(count)], 0
-
-    async def walk(seed):
-        nonlocal largest_batch
-        if seed:
-            await under_way[seed - 1].wait()
-        env, total = robot(), 0.0
-        observation, _ = env.reset(seed=seed)
-        transport = ("auto", "grpc")[seed % 2]
-        async with (
-            connect_async(zoo.address, model=alias, transport=transport) as policy,
-            policy.episode() as episode,
-        ):
-            for step in range(robots.STEPS):
-                observation, reward, fell, _, _ = env.step(await episode.act(observation))
-                assert not fell
-                total += reward
-                largest_batch = max(largest_batch, episode.last_reply.timing.batch_rows)
-                if step == 2 + seed % 5:
-                    under_way[seed].set()
-        return total
-
-    speeds = await asyncio.gather(*map(walk, range(count)))
+    speeds, largest_batch = await robots.walk(zoo.address, alias, robot, count)
     print(f"{alias}: {np.mean(speeds):.3f} m/s, from {min(speeds):.3f} to {max(speeds):.3f}")
-    np.testing.assert_allclose(speeds, speed, atol=0.03)
+    np.testing.assert_allclose(speeds, robot.SPEED, atol=0.03)
     assert largest_batch > 1 or count < 32
 
 

@@ -30,6 +30,7 @@ class Device:
     capture_settings: Mapping[str, str] = field(default_factory=dict[str, str])
     """What makes its provider capture graphs."""
     has_float16: bool = True
+    is_software: bool = False
 
     def __str__(self) -> str:
         return self.name if self.card is None else f"{self.name} ({self.card})"

@@ -25,10 +25,9 @@ class Editor:
     ) -> ir.Value:
         return self._node(kind, inputs, [output or self._name()], attributes).outputs[0]
 
-    def split(self, x: ir.Value, count: int, *, axis: int) -> list[ir.Value]:
-        """Into equal parts."""
-        names = [self._name() for _ in range(count)]
-        return [*self._node("Split", [x], names, {"axis": axis, "num_outputs": count}).outputs]
+    def split(self, x: ir.Value, sizes: list[int], *, axis: int) -> list[ir.Value]:
+        names = [self._name() for _ in sizes]
+        return [*self._node("Split", [x, self.constant(sizes)], names, {"axis": axis}).outputs]
 
     def _node(
         self,

@@ -77,8 +77,15 @@ def multi_head_attention(editor: Editor, node: ir.Node) -> _Outputs:
 
 
 def rms_norm(editor: Editor, node: ir.Node) -> _Outputs:
-    """ONNX Runtime's own name for it, which every opset has."""
-    return [editor.op("SimplifiedLayerNormalization", *node.inputs, **_settings(node))]
+    """Of float32, over the last axis. ONNX Runtime fuses these ops into one kernel again."""
+    x, scale = node.inputs
+    if not x or x.dtype != ir.DataType.FLOAT or node.attributes.get_int("axis", -1) != -1:
+        return None
+    epsilon = editor.constant(node.attributes.get_float("epsilon", 1e-5), np.float32)
+    squares = editor.op("Pow", x, editor.constant(2, np.float32))
+    mean = editor.op("ReduceMean", squares, editor.constant([-1]))
+    normed = editor.op("Div", x, editor.op("Sqrt", editor.op("Add", mean, epsilon)))
+    return [editor.op("Mul", normed, scale)]
 
 
 def gather_rows(editor: Editor, node: ir.Node) -> _Outputs:
@@ -135,6 +142,26 @@ def conv_by_fours(editor: Editor, node: ir.Node) -> _Outputs:
     pads = editor.constant([0, 0, *none, 0, -channels % 4, *none])
     padded = (editor.op("Pad", value, pads) for value in (x, kernel))
     return [editor.op("Conv", *padded, *bias, **_settings(node))]
+
+
+def conv_transpose_as_conv(editor: Editor, node: ir.Node) -> _Outputs:
+    """Along one axis: zeros go between the input's values, and the kernel runs backwards."""
+    (x, kernel, *bias), given = node.inputs, _settings(node)
+    sizes, taps = known_sizes(x, slice(1, None)) or [], known_sizes(kernel, slice(2, None))
+    plain = {"auto_pad": "NOTSET", "group": 1, "dilations": (1,), "output_shape": None}
+    if not (x and taps and len(sizes) == 2) or any(given.get(k, v) != v for k, v in plain.items()):
+        return None
+    (stride,), (extra,) = given.get("strides", [1]), given.get("output_padding", [0])
+    before, after = (taps[0] - 1 - pad for pad in given.get("pads", [0, 0]))
+    after += extra - (stride - 1)  # The last value's zeros are padding already.
+    if min(before, after) < 0:
+        return None
+    gaps = editor.constant([*[0] * 7, stride - 1])
+    spread = editor.op("Pad", editor.reshape(x, 0, *sizes, 1), gaps)
+    swapped = editor.op("Transpose", kernel, perm=[1, 0, 2])
+    backwards = editor.op("Gather", swapped, editor.constant(range(taps[0])[::-1]), axis=2)
+    spread = editor.reshape(spread, 0, sizes[0], sizes[1] * stride)
+    return [editor.op("Conv", spread, backwards, *bias, pads=[before, after])]
 
 
 def wave_by_polynomial(editor: Editor, node: ir.Node) -> _Outputs:

@@ -21,6 +21,9 @@ bfloat16, and their kernels haven't followed. Some old versions, as of Clip, hav
 _ON_ANY_GPU: dict[str, Rule] = {
     "GroupNormalization": expansions.group_norm,  # ONNX Runtime would make 25 nodes of it.
 }
+_ON_CUDA: dict[str, Rule] = {
+    "ConvTranspose": expansions.conv_transpose_as_conv,  # Its kernel keeps only one shape's plan.
+}
 _ON_WEBGPU: dict[str, Rule] = {
     "Attention": expansions.attention,  # It has no kernel.
     "Conv": expansions.conv_by_fours,  # Its kernel is wrong where it reads channels in threes.
@@ -42,7 +45,7 @@ _NEWER_THAN_OPSET: dict[str, Rule] = {
 def lowered(model: onnx.ModelProto, device: Device) -> ir.Model:
     """It only proposes. Whether the result is right is for the comparison with the CPU to say."""
     edited = skeleton(model)
-    rules = _ON_ANY_GPU | (_ON_WEBGPU if device.name == webgpu.NAME else {})
+    rules = _ON_ANY_GPU | (_ON_WEBGPU if device.name == webgpu.NAME else _ON_CUDA)
     if _has_renumbered_op(edited):  # Otherwise the newer ops' own kernels are faster.
         rules |= _NEWER_THAN_OPSET
     for number, node in enumerate([*edited.graph.all_nodes()]):

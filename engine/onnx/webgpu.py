@@ -67,6 +67,7 @@ def _started(adapter: Adapter) -> tuple[Device, Session]:
         plugin=_plugins()[0],
         capture_settings={"enableGraphCapture": "1"},
         has_float16=adapter.has_float16,
+        is_software=adapter.is_software,
     )
     try:
         return device, launch_a_kernel(device)

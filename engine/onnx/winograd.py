@@ -142,7 +142,8 @@ class _Rewriter(Editor):
             points, tiles = len(matrices), pixels // _TILE**2
             into = self.constant(_in_2d(np.linalg.inv(_evaluation(_TILE + 2)).T), np.float32)
             values = self.op("MatMul", into, self.reshape(read, -1, points, tiles * inputs))
-            at_points = self.split(self.reshape(values, -1, points * tiles, inputs), points, axis=1)
+            values = self.reshape(values, -1, points * tiles, inputs)
+            at_points = self.split(values, [tiles] * points, axis=1)
             products = (self.op("MatMul", *pair) for pair in zip(at_points, matrices, strict=True))
             joined = self.reshape(self.op("Concat", *products, axis=1), -1, points, tiles * outputs)
             back = self.constant(_in_2d(_evaluation(_TILE).T), np.float32)

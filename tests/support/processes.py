@@ -19,7 +19,8 @@ MOTORPOOL = [sys.executable, "-m", "motorpool.cli"]
 
 def environment(**extra):
     inherited = {k: v for k, v in os.environ.items() if not re.fullmatch("MOTORPOOL.*_TOKEN", k)}
-    return inherited | {"PYTHONPATH": str(ROOT)} | extra
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return inherited | {"PYTHONPATH": path} | extra
 
 
 def start(*arguments, env=None, program=MOTORPOOL, **options):

@@ -8,6 +8,21 @@ from .processes import ROOT
 
 FOLDER = Path(os.environ.get("MOTORPOOL_POLICIES", ROOT.parent / "shared" / "policies"))
 AVAILABLE = "MOTORPOOL_POLICIES" in os.environ or FOLDER.is_dir()
+ACTIONS = {
+    "holosoma_g1_fastsac": "action",
+    "isaaclab_g1_velocity": "actions",
+    "kinfer_gpr_walking": "actions",
+    "mjlab_g1_velocity": "actions",
+    "mlagents_hallway": "discrete_actions",
+    "mlagents_visual3dball": "deterministic_continuous_actions",
+    "playground_go1": "continuous_actions",
+    "sb3_ppo_cartpole": "56",
+    "sb3_sac_halfcheetah": "31",
+    "sb3_trpo_ant": "53",
+    "unitree_g1_lstm": "actions",
+    "unitree_h1_lstm": "actions",
+}
+"""Each policy's folder, and its output with the action."""
 
 
 def model(name):

@@ -4,6 +4,7 @@ The reward is the forward velocity in the base frame after the first 2 s, scaled
 of a 10 s episode is its mean.
 """
 
+import asyncio
 import functools
 import json
 
@@ -11,6 +12,8 @@ import gymnasium
 import mujoco
 import numpy as np
 from gymnasium.spaces import Box, Dict
+
+from motorpool.driver import connect_async
 
 from . import released
 
@@ -59,6 +62,9 @@ class _Robot(gymnasium.Env):
 
 
 class Go1(_Robot):
+    SPEED = 1.024
+    """In m/s: what its policy's SOURCE.md reports."""
+
     def __init__(self):
         super().__init__("playground_go1/scene_nomesh.xml", _box(48))
         self.default = self.model.key("home").qpos[7:]
@@ -78,6 +84,7 @@ class Go1(_Robot):
 
 
 class G1(_Robot):
+    SPEED = 0.915
     DEFAULT = np.tile([-0.1, 0, 0, 0.3, -0.2, 0], 2)
     KP, KD = np.tile([100, 100, 100, 150, 40, 40], 2), np.tile([2, 2, 2, 4, 2, 2], 2)
 
@@ -99,6 +106,8 @@ class G1(_Robot):
 
 class RawG1(_Robot):
     """It sends one raw step in the scene's joint order, and takes joint targets."""
+
+    SPEED = 0.939
 
     def __init__(self):
         base = Dict(angular_velocity=_box(3), quaternion=_box(4))
@@ -127,3 +136,31 @@ class RawG1(_Robot):
             "joints": {"position": qpos[7:], "velocity": qvel[6:]},
             "command": COMMAND,
         }
+
+
+async def walk(address, alias, robot, count):
+    """Robots that start at different times. Gives each one's speed, and the largest batch."""
+    under_way, largest_batch = [asyncio.Event() for _ in range(count)], 0
+
+    async def one(seed):
+        nonlocal largest_batch
+        if seed:
+            await under_way[seed - 1].wait()
+        env, total = robot(), 0.0
+        observation, _ = env.reset(seed=seed)
+        transport = ("auto", "grpc")[seed % 2]
+        async with (
+            connect_async(address, model=alias, transport=transport) as policy,
+            policy.episode() as episode,
+        ):
+            for step in range(STEPS):
+                observation, reward, fell, _, _ = env.step(await episode.act(observation))
+                assert not fell
+                total += reward
+                largest_batch = max(largest_batch, episode.last_reply.timing.batch_rows)
+                if step == 2 + seed % 5:
+                    under_way[seed].set()
+        return total
+
+    speeds = await asyncio.gather(*map(one, range(count)))
+    return speeds, largest_batch
