@@ -13,8 +13,7 @@ fi
 
 # A package with no wheel here is taken from the machine's own Python.
 if [ ! -e site/unpacked ]; then
-    mkdir -p site/nvidia/cu13/{bin,include,lib}  # Several wheels write there at once.
-    printf '%s\0' wheels/*.whl | xargs -0 -P "$(nproc)" -I{} "$python" -m zipfile -e {} site
+    for wheel in wheels/*.whl; do "$python" -m zipfile -e "$wheel" site; done
     touch site/unpacked
 fi
 

@@ -15,6 +15,7 @@ from .device_session import DeviceSession
 from .device_state import READ, RESIDUE, WRITE, DevicePools, add_pools
 from .devices import Device
 from .graph import Graph
+from .lowering import drop_final_reshapes
 from .placement import check_agreement
 from .preparation import Prepared
 from .staging import DevicePixels, PinnedBuffers
@@ -45,9 +46,10 @@ class DevicePass:
         fitting = max(1, _MAX_RUN_BYTES // sum(port.num_bytes for port in prepared.ports))
         self._max_rows = min(most, fitting) if prepared.refusal is None else 1
         self._pinned = PinnedBuffers() if "pinned" in options else None
+        self._is_captured = "graphs" in options
         self._buckets = Buckets.for_plans(device, self._max_rows, prepared.model.graph.node)
         self._trials = (self._probes.count, (self._probes.count + 1) // 2, 1)
-        if "graphs" in options:
+        if self._is_captured:
             self._buckets = Buckets.up_to(self._max_rows)
             self._trials += self._buckets.sizes
             cell_bytes = sum(port.num_bytes for port in self._state)
@@ -57,14 +59,16 @@ class DevicePass:
             tuned_model(graph, prepared.model, options),
             tuned_device(device, options, self._ports, self._max_rows),
             untrusted=[port.name for port in prepared.ports],
-            extend=self._add_pools,
+            extend=self._extend,
             folder=graph.path.parent,
         )
         num_cells = max(num_cells, self._probes.count + sum(self._trials))
         self.pools = DevicePools(self._state, device, num_cells)
         self._run = self.session.run
-        if "graphs" in options:
-            examples = (self._feeds(self._columns(*self._probe(n, 0))) for n in self._buckets.sizes)
+        if self._is_captured:
+            # Not the rows that `compare` sends, or a replay that ignored its inputs would pass.
+            probes = (self._probe(range(1, size + 1), 0) for size in self._buckets.sizes)
+            examples = (self._feeds(self._columns(*probe)) for probe in probes)
             self._run = CapturedSession(
                 self.session, examples, self._results, self.pools.outputs
             ).run
@@ -99,30 +103,30 @@ class DevicePass:
         self.pools.overwrite({port: given[port.name] for port in self._state})
         written, served = count, list[Tensors]()
         for size in self._trials:
-            served.append(self.run(*self._probe(size, written), {}))
+            served.append(self.run(*self._probe(range(size), written), {}))
             written += size
         got = {name: values for name, values in concatenate(served).items() if name != RESIDUE}
         for port, cells in self.pools.download().items():
             got[self._roles.state[port.name]] = cells[count:written]
         self.pools.overwrite({})
         _, expected = self._probes.stacked([row for size in self._trials for row in range(size)])
+        what = "with +graphs, the output" if self._is_captured else "the output"
         return max(
-            check_agreement(self._device, f"the output {name!r}", values, expected[name])
+            check_agreement(self._device, f"{what} {name!r}", values, expected[name])
             for name, values in got.items()
         )
 
-    def _add_pools(self, model: ir.Model) -> None:
+    def _extend(self, model: ir.Model) -> None:
         if self._state:
             add_pools(model, self._state, self._roles.state, kept=self._actions)
+        drop_final_reshapes(model, self._actions)
 
-    def _probe(self, size: int, first_written: int) -> tuple[Tensors, Cells]:
+    def _probe(self, rows: range, first_written: int) -> tuple[Tensors, Cells]:
         """A batch of probes. Each reads the cell with its number."""
-        given, _ = self._probes.stacked(range(size))
-        inputs = {
-            port.name: given[port.name].reshape(size, *port.row_shape) for port in self._ports
-        }
-        rows = np.arange(size)
-        return inputs, Cells(rows % self._probes.count, first_written + rows, first_written + size)
+        (given, _), size = self._probes.stacked(rows), len(rows)
+        inputs = {p.name: given[p.name].reshape(size, *p.row_shape) for p in self._ports}
+        read, write = np.array(rows) % self._probes.count, first_written + np.arange(size)
+        return inputs, Cells(read, write, first_written + size)
 
     def _columns(self, inputs: Tensors, cells: Cells | None) -> Tensors:
         if not self._state or cells is None:

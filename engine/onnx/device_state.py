@@ -82,7 +82,8 @@ def add_pools(
         residues.append(editor.op("ReduceSum", zeros, editor.constant([1]), keepdims=0))
     graph.inputs.extend([read, write])
     total = functools.reduce(functools.partial(editor.op, "Add"), residues)
-    graph.outputs.append(editor.op("Identity", total, output=RESIDUE))
+    total.name = RESIDUE
+    graph.outputs.append(total)
     for name in set(state.values()) - set(kept):
         if outputs[name] in graph.outputs:
             graph.outputs.remove(outputs[name])

@@ -33,7 +33,8 @@ def report_overruns(graph: ir.Graph, untrusted: Set[ir.Value]) -> bool:
             own = _overrun(editor, node)
             overrun = own if overrun is None else editor.op("Max", overrun, own)
     if overrun is not None:
-        graph.outputs.append(editor.op("Identity", overrun, output=OVERRUN))
+        overrun.name = OVERRUN
+        graph.outputs.append(overrun)
     return overrun is not None
 
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx.parser
 import onnxruntime as ort
 
 from ...core.errors import MotorpoolError, PolicyError
@@ -118,6 +117,8 @@ class Session:
 
 def launch_a_kernel(device: Device) -> Session:
     """A device can allocate and copy, and yet have no code to run. This raises if so."""
+    import onnx.parser  # A rollout's driver asks which device there is, and loads nothing.
+
     text = '<ir_version: 8, opset_import: ["": 17]> g (float[1] x) => (float[1] y) { y = Neg(x) }'
     session = Session(onnx.parser.parse_model(text).SerializeToString(), device)
     session.run({"x": np.ones(1, np.float32)}, ["y"])

@@ -95,7 +95,7 @@ class _Rewriter(Editor):
         super().__init__(graph, "winograd")
         self._twins: dict[ir.Value | None, _Tiled] = {}
         """The same values as each of these maps, in tiles."""
-        self._matrices: dict[ir.Value, list[ir.Value]] = {}
+        self._matrices: dict[tuple[ir.Value, bool], list[ir.Value]] = {}
         """For each kernel, since several cameras share a backbone."""
 
     def follow(self, node: ir.Node) -> None:
@@ -156,7 +156,7 @@ class _Rewriter(Editor):
 
     def _kernel_matrices(self, kernel: ir.Value, *, by_tiles: bool) -> list[ir.Value]:
         """By tiles there is one for each point, since ONNX Runtime packs only 2D weights ahead."""
-        if kernel not in self._matrices:
+        if (key := (kernel, by_tiles)) not in self._matrices:
             assert kernel.const_value is not None
             outputs, inputs, *_ = (weights := kernel.const_value.numpy()).shape
             taps = weights.transpose(2, 3, 1, 0).reshape(-1, inputs, outputs)
@@ -164,8 +164,8 @@ class _Rewriter(Editor):
                 matrices = np.tensordot(_in_2d(_evaluation(3)), taps, 1)
             else:
                 matrices = taps.reshape(1, -1, outputs)
-            self._matrices[kernel] = [self.constant(matrix, np.float32) for matrix in matrices]
-        return self._matrices[kernel]
+            self._matrices[key] = [self.constant(matrix, np.float32) for matrix in matrices]
+        return self._matrices[key]
 
     def _pick(self, x: ir.Value, pixels: Array) -> ir.Value:
         return self.op("Gather", x, self.constant(pixels.ravel()), axis=1)

@@ -3,11 +3,12 @@
 import json
 
 import numpy as np
+import onnxruntime
 import pytest
 
 from motorpool.core import PolicyError, PredictRequest, new_episode_ids
 from motorpool.engine import load_policy
-from motorpool.engine.onnx import lowering
+from motorpool.engine.onnx import device_pass, lowering
 from motorpool.engine.onnx.choosing import choose_device
 from motorpool.engine.pairs import Pairs
 
@@ -79,6 +80,13 @@ def test_a_device_with_one_wrong_kernel_stops_the_load(name, monkeypatch):
     monkeypatch.setattr(Pairs, "verify", lambda *_: 0.0)
     with pytest.raises(PolicyError, match=f"{DEVICE} .* disagrees with the CPU"):
         load_policy(kinds.source(name), device=DEVICE)
+
+
+def test_a_captured_graph_that_ignores_its_inputs_stops_the_load(monkeypatch):
+    monkeypatch.setattr(device_pass, "_MAX_ROWS", 32)  # So that no probes run in two parts.
+    monkeypatch.setattr(onnxruntime.OrtValue, "update_inplace", lambda *_: None)
+    with pytest.raises(PolicyError, match="disagrees with the CPU"):
+        load_policy(kinds.source("mlp"), device=f"{DEVICE}+graphs")
 
 
 def test_pairs_may_be_off_by_the_devices_tolerance_and_no_more(tmp_path, device):
