@@ -49,7 +49,8 @@ CASES = {
     "Split": (
         [27],
         "a, b, c, d, e, f, g, h, i, j, k, l, m, n = Split <axis = -1, num_outputs = 14> (obs)"
-        "  x = Concat <axis = 1> (n, m, l, k, j, i, h)  y = Concat <axis = 1> (g, f, e, d, c, b, a, x)",
+        "  x = Concat <axis = 1> (n, m, l, k, j, i, h)"
+        "  y = Concat <axis = 1> (g, f, e, d, c, b, a, x)",
         {},
     ),
 }
