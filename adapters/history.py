@@ -1,7 +1,8 @@
 """What adapters remember of an episode: windows of past frames, and the chunks last predicted."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -9,6 +10,9 @@ from ..core.episodes import Cells, CellStore, RowsRefusedError
 from ..core.errors import InvalidInputError
 from ..core.rows import RowFault
 from ..core.specs import Array, Tensors
+
+if TYPE_CHECKING:
+    from .camera import Camera
 
 
 @dataclass(slots=True, eq=False)
@@ -19,6 +23,8 @@ class Frames:
     observations: Tensors
     seeds: Array | None
     previous_action: Array | None
+    images: "Mapping[Camera, Array]" = field(default_factory=dict["Camera", Array])
+    """What each camera has made of its observation."""
 
 
 class Window:

@@ -93,7 +93,7 @@ class InputAdapter:
         self.history_bytes = sum(p.window.episode_bytes for p in self._pieces if p.window)
         self.reach = max((p.window.reach for p in self._pieces if p.window), default=0)
         (first, *others), remembers = features, self.history_bytes > 0
-        self.lone_image = None if others or whole or remembers or not first.table else first
+        self.lone_camera = None if others or whole or remembers else first.camera
         self.row_bytes = math.prod(self._shape) * self._dtype.itemsize
 
     def __call__(self, batch: Batch) -> Array:

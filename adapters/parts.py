@@ -16,7 +16,7 @@ from .manifest import ARITHMETIC, Part, Stage
 from .statistics import Statistics
 
 if TYPE_CHECKING:
-    from .images import PixelTable
+    from .camera import Camera
 
 _SOURCES = ("source", "previous_action", "step", "constant", "noise")
 
@@ -29,9 +29,7 @@ class Feature:
     compute: Callable[[Frames], Array]
     """Gives [n, size]."""
     text: str
-    table: "PixelTable | None" = None
-    pixels: Callable[[Frames], Array] | None = None
-    """For an image, uint8[n, height, width, 3], from which the table makes the values."""
+    camera: "Camera | None" = None
 
 
 class Sources:
@@ -44,6 +42,8 @@ class Sources:
         self.observations: dict[str, TensorSpec] = {}
         self.defaults: dict[str, Array | None] = {}
         """For each optional key, its value; None stands for the step."""
+        self.cameras: dict[Camera, bool] = {}
+        """For each, whether history rows pass through it too."""
         self.seeded = False
         self.reads_previous_action = False
         self.reads_step = False
@@ -125,7 +125,7 @@ class Sources:
         )
 
     def _image(self, part: Part, where: str, target: TensorSpec, remembered: bool) -> Feature:
-        from .images import Camera  # Only bundles with images pay for importing Pillow.
+        from .camera import Camera  # Only bundles with images pay for importing OpenCV.
 
         assert part.image is not None
         if stray := part.given(
@@ -142,25 +142,19 @@ class Sources:
             shape=part.shape,
             model_shape=tuple(size or 1 for size in target.shape),
             per_channel=per_channel,
+            floats=target.dtype.kind == "f",
             where=where,
         )
         self._reads(key, replace(camera.spec, history=remembered), where)
-        size = math.prod(camera.shape)
-
-        def pixels(frames: Frames) -> Array:
-            made = [*map(camera.pixels, frames.observations[key])]
-            return made[0][None] if len(made) == 1 else np.stack(made)
+        self.cameras[camera] = remembered
+        rounded = target.dtype.kind != "f" and camera.table is None
 
         def compute(frames: Frames) -> Array:
-            if target.dtype.kind == "f":
-                return camera(frames.observations[key]).reshape(-1, size)
-            if camera.table is None:
-                return camera(frames.observations[key]).reshape(-1, size).round()
-            order = (0, 3, 1, 2) if camera.table.planar else (0, 1, 2, 3)
-            return pixels(frames).transpose(order).reshape(-1, size)
+            values = frames.images[camera].reshape(-1, camera.size)
+            return values.round() if rounded else values
 
         text = ", ".join([f"observation {key!r}", *camera.describe()])
-        return Feature(size, compute, text, camera.table, pixels)
+        return Feature(camera.size, compute, text, camera)
 
     def _reads(self, key: str, spec: TensorSpec, where: str) -> None:
         known = self.observations.setdefault(key, spec)

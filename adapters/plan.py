@@ -12,6 +12,7 @@ from ..core.errors import PolicyError, UnsupportedError, listed, nearest
 from ..core.ids import seeds_from_ids
 from ..core.rows import History, PredictRequest, take
 from ..core.specs import BYTES, Array, ModelSpec, Playback, Specs, Tensors
+from . import imaging
 from .actions import ActionAdapter, adapts
 from .history import Frames, PastChunks
 from .inputs import Batch, InputAdapter
@@ -68,6 +69,8 @@ class Plan:
         self._defaults = sources.defaults
         self._observations = sources.observations
         self._images = [key for key, spec in sources.observations.items() if spec.image]
+        self._cameras = sources.cameras
+        self.has_cameras = bool(sources.cameras)
         actions = signature.outputs
         if self._action is not None:
             actions = dict.fromkeys(actions, self._action.spec)
@@ -150,14 +153,31 @@ class Plan:
         """If this input is one camera's present image, it is from now on given as 8-bit pixels, for
         the caller to finish with this table.
         """
-        image = self._inputs[name].lone_image
-        if image is None or (pixels := image.pixels) is None:
+        camera = self._inputs[name].lone_camera
+        if camera is None or camera.table is None:
             return None
-        self._fillers[name] = lambda batch: np.ascontiguousarray(pixels(batch.now))
-        return image.table
+        camera.leave_as_pixels()
+        self._fillers[name] = lambda batch: batch.now.images[camera]
+        return camera.table
+
+    def has_small_images(self, request: PredictRequest) -> bool:
+        """Whether it has no file or large image. The request needn't have been checked."""
+        tensors = [*request.observations.values()]
+        if request.history is not None:
+            tensors += request.history.observations.values()
+        return imaging.all_small(self._cameras, tensors)
+
+    def prepare_images(self, batch: Batch) -> None:
+        """Runs every camera, on all cores. It touches no episode's state, so it needs no lock.
+
+        Raises RowsRefusedError for the rows that have a bad image.
+        """
+        imaging.prepare(self._cameras, batch)
 
     def inputs(self, batch: Batch) -> Tensors:
         """The model's inputs. Histories advance, in the cells that the batch writes."""
+        if self.has_cameras and not batch.now.images:
+            self.prepare_images(batch)
         return {name: fill(batch) for name, fill in self._fillers.items()}
 
     def actions(self, outputs: Tensors, batch: Batch) -> Tensors:

@@ -1,5 +1,6 @@
 """A policy: episode state, adapters and a forward pass, behind the RuntimeModel contract."""
 
+import contextlib
 import time
 from collections.abc import Hashable, Sequence
 
@@ -154,13 +155,16 @@ class Policy(RuntimeModel):
         return prediction
 
     def _pass(self, batch: PredictRequest, cells: Cells | None) -> Prediction:
-        start = time.perf_counter()
+        start = self._clock()
         gathered = self._plan and self._plan.gather(batch, cells)
+        if self._plan and gathered and self._plan.has_cameras:
+            with self._letting_others_adapt():
+                self._plan.prepare_images(gathered)
         inputs = self._plan.inputs(gathered) if self._plan and gathered else batch.observations
 
-        forward_start = time.perf_counter()
+        forward_start = self._clock()
         actions, faults, usage = self._infer(inputs, cells, gathered)
-        forward_s = time.perf_counter() - forward_start
+        forward_s = self._clock() - forward_start
 
         # Checked before the adapters, since clipping or an argmax would hide it.
         if (broken := non_finite_rows(actions)) is not None:
@@ -169,7 +173,7 @@ class Policy(RuntimeModel):
         if self._plan and gathered:
             outputs, actions = actions, self._plan.actions(actions, gathered)
             overflowed = None if actions is outputs else non_finite_rows(actions)
-        adapt_s = time.perf_counter() - start - forward_s
+        adapt_s = self._clock() - start - forward_s
 
         batch_rows = len(batch) if self._forward.batched else 1
         timing = Timing(0.0, adapt_s, forward_s, batch_rows)
@@ -181,6 +185,13 @@ class Policy(RuntimeModel):
 
     def _infer(self, inputs: Tensors, cells: Cells | None, batch: Batch | None) -> Outputs:
         return self._forward.run(inputs, cells)
+
+    def _clock(self) -> float:
+        return time.perf_counter()
+
+    def _letting_others_adapt(self) -> contextlib.AbstractContextManager[None]:
+        """Surrounds work that needs no episode's state, for a policy whose calls overlap."""
+        return contextlib.nullcontext()
 
 
 def _layout(observations: Tensors) -> Hashable:

@@ -1,0 +1,199 @@
+"""From a camera's image, raw or as a file, to the pixels that a model was trained on."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import cv2
+import numpy as np
+
+from ..core.errors import InvalidInputError, PolicyError
+from ..core.specs import Array, ImageOrder, TensorSpec
+from .chain import Chain
+from .images import PixelTable, check_num_pixels, open_image, rgb_pixels
+from .manifest import Image
+from .resizing import FILTERS, resize
+
+_FLIPS = {"vertical": 0, "horizontal": 1}
+_TURNS = {90: cv2.ROTATE_90_COUNTERCLOCKWISE, 180: cv2.ROTATE_180, 270: cv2.ROTATE_90_CLOCKWISE}
+_ORDERS: dict[tuple[str, str], ImageOrder] = {
+    ("hwc", "rgb"): "hwc_rgb",
+    ("hwc", "bgr"): "hwc_bgr",
+    ("chw", "rgb"): "chw_rgb",
+    ("chw", "bgr"): "chw_bgr",
+}
+
+
+class Camera:
+    """Decodes, flips, rotates, crops and resizes, in that order; then converts the values.
+
+    Many threads may use it at once. It moves pixels with OpenCV, since NumPy is many times slower
+    where the last axis is as short as three channels.
+    """
+
+    def __init__(
+        self,
+        key: str,
+        image: Image,
+        *,
+        shape: list[int] | None,
+        model_shape: tuple[int, ...],
+        per_channel: Chain,
+        floats: bool,
+        where: str,
+    ) -> None:
+        """`shape` is the raw image's, if declared. `per_channel` follows the value range.
+        `floats` is whether the model takes them.
+        """
+        _check(image, where)
+        self.key, self._image, self._per_channel = key, image, per_channel
+        self._name = f"image {key!r}"
+        planar = self._planar = image.model_layout == "chw"
+        wanted = model_shape[-2:] if planar else model_shape[-3:-1]
+        made = image.resize or (tuple(image.crop[-2:]) if image.crop else wanted)
+        if len(model_shape) < 3 or made != wanted or not (planar or model_shape[-1] == 3):
+            raise PolicyError(
+                f"{where}: this makes {image.model_layout} images of {list(made)}, "
+                f"but the model's input is {list(model_shape)}"
+            )
+        self.shape = (3, *wanted) if planar else (*wanted, 3)
+        self.size = math.prod(self.shape)
+
+        self._raw_size: tuple[int | None, ...] = (None, None)
+        if shape is not None:
+            if len(shape) != 3 or shape[image.layout.index("c")] != 3:
+                raise PolicyError(f"{where}.shape: expected {image.layout} with 3 channels")
+            self._raw_size = tuple(shape[:2] if image.layout == "hwc" else shape[1:])
+        elif image.resize is None and image.crop is None:
+            self._raw_size = wanted[::-1] if image.rotate % 180 else wanted
+        self.spec = TensorSpec(
+            (*self._raw_size, 3) if image.layout == "hwc" else (3, *self._raw_size),
+            np.dtype(np.uint8),
+            image=_ORDERS[image.layout, image.channels],
+        )
+        # Whatever is done to values is done once to each of the 256 levels, and then looked up.
+        levels = self._convert(np.arange(256.0)[:, None].repeat(3, axis=1))
+        self.table = None
+        """None if resizing leaves values between the levels."""
+        self.dtype = np.dtype(np.float32)
+        self._values: Callable[[Array], Array] | None = self._convert
+        if image.interpolation in FILTERS:
+            self.table = PixelTable(levels.T.astype(np.float32), planar)
+            self._values = functools.partial(cv2.LUT, lut=levels.astype(np.float32)[None])
+            if not floats:
+                self.dtype, self._values = np.dtype(np.uint8), None
+        elif (line := _as_line(levels)) is not None:
+            self._values = functools.partial(cv2.transform, m=line)
+
+    def leave_as_pixels(self) -> None:
+        """From now on it writes uint8[height, width, 3], and leaves `table` to the caller."""
+        if self._planar:
+            self.shape = (*self.shape[1:], 3)
+        self.dtype, self._values, self._planar = np.dtype(np.uint8), None, False
+
+    def write(self, image: bytes | Array, out: Array) -> None:
+        """Fills a contiguous array of its `shape` and `dtype`, from a raw image or a file."""
+        is_file = isinstance(image, bytes)
+        pixels = self._resize(self._frame(self._decode(image) if is_file else self._raw(image)))
+        # Channels are treated alike until here, where there are usually fewest pixels to swap.
+        if self._image.model_channels != ("rgb" if is_file else self._image.channels):
+            pixels = cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR)
+        values = pixels if self._values is None else self._values(pixels)
+        if self._planar:
+            cv2.split(values.astype(out.dtype, copy=False), list(out))
+        else:
+            out[...] = values
+
+    def describe(self) -> list[str]:
+        image = self._image
+        optional = {
+            f"flip {image.flip}": image.flip,
+            f"rotate {image.rotate}": image.rotate,
+            f"crop {image.crop}": image.crop,
+            f"{image.fit} to {list(image.resize or ())} ({image.interpolation})": image.resize,
+        }
+        return [
+            f"{self.spec.image} image",
+            *(text for text, declared in optional.items() if declared),
+            f"{image.model_layout}_{image.model_channels} in {list(image.range)}",
+            *self._per_channel.described,
+        ]
+
+    def _convert(self, pixels: Array) -> Array:
+        low, high = self._image.range
+        return self._per_channel(pixels * (high - low) / 255 + low)
+
+    def _raw(self, image: Array) -> Array:
+        if self._image.layout == "hwc":
+            self._check_size(*image.shape[:2])
+            return image
+        self._check_size(*image.shape[1:])
+        return cv2.merge(list(image))
+
+    def _decode(self, data: bytes) -> Array:
+        with open_image(data, self._name) as file:
+            self._check_size(file.height, file.width)
+            return rgb_pixels(file, data)
+
+    def _check_size(self, height: int, width: int) -> None:
+        check_num_pixels(height * width, self._name)
+        if not height * width or self._raw_size not in ((None, None), (height, width)):
+            raise self._invalid(f"expected {self.spec}, got a height of {height}, width {width}")
+
+    def _frame(self, pixels: Array) -> Array:
+        image = self._image
+        if image.flip is not None:
+            pixels = cv2.flip(pixels, _FLIPS[image.flip])
+        if image.rotate:
+            pixels = cv2.rotate(pixels, _TURNS[image.rotate])
+        if image.crop is None:
+            return pixels
+        *corner, height, width = image.crop
+        spare = (pixels.shape[0] - height, pixels.shape[1] - width)
+        top, left = corner or (round(room / 2) for room in spare)
+        if not (0 <= top <= spare[0] and 0 <= left <= spare[1]):
+            raise self._invalid(f"{list(pixels.shape[:2])} is too small to crop to {image.crop}")
+        return pixels[top : top + height, left : left + width]
+
+    def _resize(self, pixels: Array) -> Array:
+        image = self._image
+        if image.resize is None or image.resize == pixels.shape[:2]:
+            return pixels
+        if image.fit == "stretch":
+            return resize(pixels, image.resize, image.interpolation)
+        ratio = max(pixels.shape[0] / image.resize[0], pixels.shape[1] / image.resize[1])
+        height, width = (max(1, int(size / ratio)) for size in pixels.shape[:2])
+        resized = resize(pixels, (height, width), image.interpolation)
+        share = {"top_left": 0.0, "center": 0.5, "bottom_right": 1.0}[image.anchor]
+        top, left = int((image.resize[0] - height) * share), int((image.resize[1] - width) * share)
+        padded = np.zeros((*image.resize, 3), resized.dtype)
+        padded[top : top + height, left : left + width] = resized
+        return padded
+
+    def _invalid(self, problem: str) -> InvalidInputError:
+        return InvalidInputError(f"{self._name}: {problem}")
+
+
+def _as_line(levels: Array) -> Array | None:
+    """The gains and offsets, [3, 4], that make these [256, 3] values. None if they are clipped."""
+    gains, offsets = (levels[-1] - levels[0]) / 255, levels[0]
+    straight = np.arange(256)[:, None] * gains + offsets
+    if not (np.abs(straight - levels) <= 1e-12 * np.abs(levels).max(axis=0)).all():
+        return None
+    return np.column_stack([np.diag(gains), offsets])
+
+
+def _check(image: Image, where: str) -> None:
+    if image.resize is not None and image.fit is None:
+        raise PolicyError(
+            f'{where}.image: resize needs fit = "stretch" or "pad", whichever training used. '
+            "The wrong one ruins a policy silently, so it is never guessed"
+        )
+    if image.resize is None and (unused := image.given("fit", "interpolation")):
+        raise PolicyError(f"{where}.image: {unused[0]} does nothing without resize")
+    if image.fit != "pad" and image.given("anchor"):
+        raise PolicyError(f'{where}.image: anchor does nothing without fit = "pad"')
+    if image.crop is not None and (len(image.crop) not in (2, 4) or 0 in image.crop[-2:]):
+        raise PolicyError(f"{where}.image.crop: expected [height, width] or [top, left, h, w]")
+    if not -np.inf < image.range[0] < image.range[1] < np.inf:
+        raise PolicyError(f"{where}.image.range: expected [low, high], such as [0, 1]")
