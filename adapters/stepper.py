@@ -129,12 +129,13 @@ class Stepper:
         faults = await self._collect_prefetched(replay)
         asked = self._without(faults) & replay.starved(self.steps)
         if np.count_nonzero(asked):
-            prediction = await self._model.predict(self._request(replay, asked, observations))
+            request = self._request(replay, asked, observations, copy=self._model.keeps_requests)
+            prediction = await self._model.predict(request)
             faults += self._load(replay, asked, asked, prediction, prefetched=False)
         if self._lead:
             ahead = self._without(faults) & ~asked & replay.should_prefetch(self.steps)
             if np.count_nonzero(ahead):
-                request = self._request(replay, ahead, observations)
+                request = self._request(replay, ahead, observations, copy=True)
                 self._prefetches.append(
                     _Prefetch(ahead, ahead, self._scheduler.start(self._prefetch(request)))
                 )
@@ -156,12 +157,14 @@ class Stepper:
         except Exception as error:
             return as_error(error)
 
-    def _request(self, replay: Replay, lanes: Array, observations: Tensors) -> PredictRequest:
-        """A copy of those lanes' rows, so that the caller may reuse its buffers."""
+    def _request(
+        self, replay: Replay, lanes: Array, observations: Tensors, *, copy: bool
+    ) -> PredictRequest:
+        """Those lanes' rows. Only with `copy` may the caller reuse its buffers before the reply."""
         return PredictRequest(
             self.episodes[lanes],
             self.steps[lanes],
-            take(observations, lanes),
+            take(observations, lanes) if copy or not lanes.all() else observations,
             None if self._seeds is None else self._seeds[lanes],
             replay.played[lanes],
             None if self._history is None else self._history.rows(lanes, self.steps),

@@ -4,14 +4,14 @@ Decoders take bytes from the network: they raise InvalidInputError, and allocate
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 from google.protobuf.message import DecodeError, Message
 
 from ..protos import policy_pb2 as pb
+from . import splicing
 from .errors import (
     ERROR_TYPES,
     BackendFailedError,
@@ -24,13 +24,13 @@ from .errors import (
 )
 from .ids import EPISODE_ID
 from .model import Result
-from .rows import History, Prediction, PredictRequest, RowFault, Timing, Usage
-from .shared import MIN_REQUEST_BYTES, SharedMemory
+from .rows import History, Prediction, PredictRequest, RowFault, Timing, Usage, size_in_bytes
+from .shared import SharedMemory
 from .specs import BYTES, Array, Tensors
+from .splicing import Content, Contents
 
 ERROR_METADATA_KEY = "motorpool-error-bin"
 
-_Buffer: TypeAlias = bytes | memoryview
 _M = TypeVar("_M", bound=Message)
 DTYPES: dict[int, np.dtype[Any]] = {
     code: BYTES if name == "DATA_TYPE_BYTES" else np.dtype(name.removeprefix("DATA_TYPE_").lower())
@@ -52,47 +52,84 @@ def parse(kind: type[_M], data: bytes) -> _M:
         raise InvalidInputError(f"the message isn't a {kind.__name__}") from None
 
 
+def parse_stream_message(data: bytes) -> tuple[pb.PredictStreamRequest, Sequence[Contents] | None]:
+    """A large message's tensors are left empty, and each request's contents are given beside it."""
+    cut = splicing.cut(data) if len(data) >= splicing.MIN_BYTES else None
+    return cut or (parse(pb.PredictStreamRequest, data), None)
+
+
+def parse_request(data: bytes) -> tuple[pb.PredictRequest, Contents | None]:
+    """As `parse_stream_message`, for a unary call."""
+    cut = splicing.cut_request(data) if len(data) >= splicing.MIN_BYTES else None
+    return cut or (parse(pb.PredictRequest, data), None)
+
+
 def encode_tensors(
     tensors: Tensors,
     out: "RepeatedCompositeFieldContainer[pb.Tensor]",
     memory: SharedMemory | None = None,
+    aside: list[Content] | None = None,
 ) -> None:
+    """With `aside`, each tensor's content goes there uncopied, and not in its message."""
     for name, values in tensors.items():
         code = DTYPE_CODES.get(values.dtype)
         if code is None:
             raise InvalidInputError(f"tensor {name!r}: the wire has no type for {values.dtype}")
-        if code == pb.DATA_TYPE_BYTES:
+        is_bytes = code == pb.DATA_TYPE_BYTES
+        offset = None if memory is None or is_bytes else memory.write(values)
+        if aside is not None:
+            out.add(name=name, dtype=code, shape=values.shape, shared_offset=offset)
+            aside.append(_content(values) if offset is None else Content())
+        elif is_bytes:
             out.add(name=name, dtype=code, shape=values.shape, items=values.tolist())
-        elif memory is not None and (offset := memory.write(values)) is not None:
+        elif offset is not None:
             out.add(name=name, dtype=code, shape=values.shape, shared_offset=offset)
         else:
             out.add(name=name, dtype=code, shape=values.shape, data=values.tobytes())
 
 
+def _content(values: Array) -> Content:
+    if values.dtype == BYTES:
+        return Content(items=values.tolist())
+    return Content(values.ravel().view(np.uint8).data)
+
+
 def decode_tensors(
-    messages: Iterable[pb.Tensor], memory: SharedMemory | None = None
+    messages: Iterable[pb.Tensor],
+    memory: SharedMemory | None = None,
+    aside: Sequence[Content] | None = None,
 ) -> dict[str, Array]:
-    """Read-only arrays."""
+    """Read-only arrays. `aside` has their contents, if the messages don't."""
     tensors: dict[str, Array] = {}
     for message in messages:
         name, shape, dtype = message.name, message.shape[:], DTYPES.get(message.dtype)
+        content = message if aside is None else aside[len(tensors)]
         if name in tensors:
             raise InvalidInputError(f"tensor {name!r} came twice")
         if dtype is None:
             raise InvalidInputError(f"tensor {name!r}: dtype {message.dtype} is no DataType")
         try:
             if dtype is BYTES:
-                tensors[name] = np.array(message.items[:], BYTES).reshape(shape)
+                tensors[name] = np.array([*map(bytes, content.items)], BYTES).reshape(shape)
             elif memory is not None and message.HasField("shared_offset"):
                 tensors[name] = memory.view(message.shared_offset, dtype, shape[:65])
             else:
-                tensors[name] = np.frombuffer(message.data, dtype).reshape(shape)
+                values = np.frombuffer(content.data, dtype).reshape(shape)
+                tensors[name] = values if aside is None else _aligned(values)
         except ValueError:
-            came = f"{len(message.items)} items" if dtype is BYTES else f"{len(message.data)} bytes"
+            came = f"{len(content.items)} items" if dtype is BYTES else f"{len(content.data)} bytes"
             raise InvalidInputError(
                 f"tensor {name!r}: {came} don't make {dtype} of shape {shape[:16]}"
             ) from None
     return tensors
+
+
+def _aligned(values: Array) -> Array:
+    """A view of a message may start at any byte, which a model's kernels needn't allow for."""
+    if not values.flags.aligned:
+        values = values.copy()
+        values.flags.writeable = False
+    return values
 
 
 def decode_column(name: str, data: bytes, dtype: np.dtype[Any]) -> Array:
@@ -108,11 +145,13 @@ def encode_request(
     request: PredictRequest,
     out: pb.PredictRequest,
     memory: SharedMemory | None = None,
+    aside: Contents | None = None,
 ) -> None:
+    now, past = aside or (None, None)
     out.route_id = route_id
     out.episode_ids = request.episodes.tobytes()
     out.steps = request.steps.tobytes()
-    encode_tensors(request.observations, out.observations, memory)
+    encode_tensors(request.observations, out.observations, memory, now)
     if request.seeds is not None:
         out.seeds = request.seeds.tobytes()
     if request.played is not None:
@@ -121,74 +160,57 @@ def encode_request(
         out.history.counts = request.history.counts.tobytes()
         out.history.steps = request.history.steps.tobytes()
         out.history.played = request.history.played.tobytes()
-        encode_tensors(request.history.observations, out.history.observations, memory)
+        encode_tensors(request.history.observations, out.history.observations, memory, past)
 
 
 def encode_stream_message(
     route_id: str, requests: Sequence[PredictRequest], timeout_ms: int, memory: SharedMemory | None
 ) -> bytes:
-    """A PredictStreamRequest. Large observations are spliced in, as fields may come in any order:
-    protobuf would copy them three more times.
-    """
+    """A PredictStreamRequest."""
     message = pb.PredictStreamRequest(timeout_ms=timeout_ms)
-    if memory is None and len(requests) == 1 and (large := _large(requests[0].observations)):
-        small = {key: v for key, v in requests[0].observations.items() if key not in large}
-        encode_request(
-            route_id, replace(requests[0], observations=small), rest := pb.PredictRequest()
-        )
-        parts: list[_Buffer] = [rest.SerializeToString()]
-        for name, values in large.items():
-            head = pb.Tensor(name=name, dtype=DTYPE_CODES[values.dtype], shape=values.shape)
-            data = _field(pb.Tensor.DATA_FIELD_NUMBER, [values.ravel().view(np.uint8).data])
-            tensor = [head.SerializeToString(), *data]
-            parts += _field(pb.PredictRequest.OBSERVATIONS_FIELD_NUMBER, tensor)
-        spliced = _field(pb.PredictStreamRequest.REQUESTS_FIELD_NUMBER, parts)
-        return b"".join([message.SerializeToString(), *spliced])
-    for request in requests:
-        encode_request(route_id, request, message.requests.add(), memory)
-    return message.SerializeToString()
+    if not _worth_splicing(requests, memory):
+        for request in requests:
+            encode_request(route_id, request, message.requests.add(), memory)
+        return message.SerializeToString()
+    contents = [Contents([], []) for _ in requests]
+    for request, aside in zip(requests, contents, strict=True):
+        encode_request(route_id, request, message.requests.add(), memory, aside)
+    return splicing.join(message, contents)
 
 
-def _large(tensors: Tensors) -> Tensors:
-    return {
-        name: values
-        for name, values in tensors.items()
-        if values.nbytes >= MIN_REQUEST_BYTES
-        and values.dtype in DTYPE_CODES
-        and values.dtype != BYTES
-    }
-
-
-def _field(number: int, parts: list[_Buffer]) -> list[_Buffer]:
-    """A length-delimited field, whose number is below 16."""
-    head, size = bytearray([number << 3 | 2]), sum(map(len, parts))
-    while size >= 0x80:
-        head.append(size & 0x7F | 0x80)
-        size >>= 7
-    return [bytes([*head, size]), *parts]
+def _worth_splicing(requests: Sequence[PredictRequest], memory: SharedMemory | None) -> bool:
+    num_bytes = sum(map(size_in_bytes, requests))
+    if num_bytes < splicing.MIN_BYTES:
+        return False
+    num_items = sum(v.size for r in requests for v in r.observations.values() if v.dtype == BYTES)
+    # Shared memory takes all but files and text. Each of those is a field of its own.
+    return (memory is None or num_items > 0) and num_bytes >= num_items * splicing.BYTES_PER_FIELD
 
 
 def decode_request(
-    message: pb.PredictRequest, memory: SharedMemory | None = None
+    message: pb.PredictRequest, memory: SharedMemory | None = None, aside: Contents | None = None
 ) -> PredictRequest:
+    now, past = aside or (None, None)
     seeds, played = message.seeds, message.played
     return PredictRequest(
         decode_column("episode_ids", message.episode_ids, EPISODE_ID),
         decode_column("steps", message.steps, _INT64),
-        decode_tensors(message.observations, memory),
+        decode_tensors(message.observations, memory, now),
         decode_column("seeds", seeds, _UINT64) if seeds else None,
         decode_column("played", played, _INT64) if played else None,
-        _decode_history(message.history, memory) if message.HasField("history") else None,
+        _decode_history(message.history, memory, past) if message.HasField("history") else None,
     )
 
 
-def _decode_history(message: pb.History, memory: SharedMemory | None) -> History:
+def _decode_history(
+    message: pb.History, memory: SharedMemory | None, aside: Sequence[Content] | None
+) -> History:
     steps = decode_column("history.steps", message.steps, _INT64)
     played = decode_column("history.played", message.played, _INT64)
     return History(
         decode_column("history.counts", message.counts, _INT64),
         steps,
-        decode_tensors(message.observations, memory),
+        decode_tensors(message.observations, memory, aside),
         played if len(played) else np.zeros_like(steps),
     )
 

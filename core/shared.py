@@ -3,6 +3,7 @@
 The client writes a request's arrays there, and the model reads them in place: the only copy.
 """
 
+import functools
 import math
 import mmap
 import os
@@ -11,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from .parallel import run_all
 from .specs import Array
 
 MIN_REQUEST_BYTES = 2**16
@@ -18,6 +20,8 @@ MIN_REQUEST_BYTES = 2**16
 WANTED = b"M"
 """After the key, it asks for a stream with shared memory."""
 _ALIGNMENT = 64
+_PIECE_BYTES = 2**21
+"""Worth waking a thread for. One core alone can't copy as fast as memory allows."""
 
 
 class SharedMemory:
@@ -36,7 +40,13 @@ class SharedMemory:
         offset = -(-self._used // _ALIGNMENT) * _ALIGNMENT
         if offset + values.nbytes > len(self._bytes):
             return None
-        self.view(offset, values.dtype, values.shape)[...] = values
+        copy = self.view(offset, values.dtype, values.shape)
+        if values.nbytes < 2 * _PIECE_BYTES:
+            copy[...] = values
+        else:
+            count = min(len(values), values.nbytes // _PIECE_BYTES)
+            pieces = zip(np.array_split(copy, count), np.array_split(values, count), strict=True)
+            run_all([functools.partial(np.copyto, *piece) for piece in pieces])
         return offset
 
     def view(self, offset: int, dtype: np.dtype[Any], shape: Sequence[int]) -> Array:

@@ -184,8 +184,10 @@ def _receive_memory(peer: socket.socket) -> SharedMemory:
 
 def _exchange(peer: socket.socket, message: bytes) -> bytes:
     head = LENGTH.pack(len(message))
-    if (sent := peer.sendmsg((head, message))) < len(head) + len(message):
-        peer.sendall(memoryview(head + message)[sent:])
+    if (sent := peer.sendmsg((head, message))) < len(head):
+        peer.sendall(head[sent:])
+    if rest := memoryview(message)[max(sent - len(head), 0) :]:
+        peer.sendall(rest)
     return _receive(peer, *LENGTH.unpack(_receive(peer, LENGTH.size)))
 
 

@@ -30,9 +30,13 @@ _M = TypeVar("_M", bound=Message)
 
 def unary(kind: type[_M], handle: Callable[[_M, Context], Awaitable[Message]]) -> Any:
     # Parsed here rather than by gRPC, which would give garbage an untyped error.
+    return unary_on_bytes(lambda data, context: handle(codec.parse(kind, data), context))
+
+
+def unary_on_bytes(handle: Callable[[bytes, Context], Awaitable[Message]]) -> Any:
     async def call(data: bytes, context: Context) -> bytes:
         try:
-            return (await handle(codec.parse(kind, data), context)).SerializeToString()
+            return (await handle(data, context)).SerializeToString()
         except Exception as error:
             fail(context, as_error(error))
             return b""

@@ -21,7 +21,7 @@ from ..protos import policy_pb2 as pb
 from . import grpc_text
 from .admin import Admin
 from .dispatch import Dispatch
-from .grpc_calls import Context, fail, unary
+from .grpc_calls import Context, fail, unary, unary_on_bytes
 from .local_front import LocalFront
 from .predicts import answer, answer_stream_message
 from .registry import Entry
@@ -51,7 +51,7 @@ class GrpcFront:
         policy = {
             "ListModels": unary(pb.ListModelsRequest, self._list_models),
             "Resolve": unary(pb.ResolveRequest, self._resolve),
-            "Predict": unary(pb.PredictRequest, self._predict),
+            "Predict": unary_on_bytes(self._predict),
             "PredictStream": grpc.stream_stream_rpc_method_handler(self._predict_stream),
             "Reset": unary(pb.ResetRequest, self._reset),
             "Release": unary(pb.ReleaseRequest, self._release),
@@ -121,8 +121,9 @@ class GrpcFront:
             await asyncio.sleep(0)
             await context.write(reply)
 
-    async def _predict(self, message: pb.PredictRequest, context: Context) -> Message:
-        result = await answer(self._dispatch, message, context.time_remaining())
+    async def _predict(self, data: bytes, context: Context) -> Message:
+        message, contents = codec.parse_request(data)
+        result = await answer(self._dispatch, message, context.time_remaining(), aside=contents)
         codec.encode_prediction(unwrap(result), reply := pb.PredictResponse())
         return reply
 

@@ -6,6 +6,7 @@ from ..core import codec
 from ..core.errors import MotorpoolError, TooLargeError
 from ..core.model import Result
 from ..core.shared import SharedMemory
+from ..core.splicing import Contents
 from ..protos import policy_pb2 as pb
 from .dispatch import Dispatch
 
@@ -17,19 +18,20 @@ async def answer_stream_message(
 ) -> bytes:
     """Raises MotorpoolError only where there are no requests to put an error in the place of."""
     try:
-        message = codec.parse(pb.PredictStreamRequest, data)
+        message, contents = codec.parse_stream_message(data)
         if len(requests := message.requests) > MAX_GROUP_REQUESTS:
             raise TooLargeError(f"a message may group {MAX_GROUP_REQUESTS:,} requests")
     except MotorpoolError as error:
         raise dispatch.refused(error) from None
     timeout_s, reply = message.timeout_ms / 1000 or None, pb.PredictStreamResponse()
+    asides = contents or [None] * len(requests)
     if len(requests) == 1:
-        codec.encode_result(
-            await answer(dispatch, requests[0], timeout_s, memory), reply.results.add()
-        )
+        result = await answer(dispatch, requests[0], timeout_s, memory, asides[0])
+        codec.encode_result(result, reply.results.add())
     else:
+        pairs = zip(requests, asides, strict=True)
         for result in await asyncio.gather(
-            *(answer(dispatch, r, timeout_s, memory) for r in requests)
+            *(answer(dispatch, request, timeout_s, memory, aside) for request, aside in pairs)
         ):
             codec.encode_result(result, reply.results.add())
     return reply.SerializeToString()
@@ -40,9 +42,10 @@ async def answer(
     message: pb.PredictRequest,
     timeout_s: float | None,
     memory: SharedMemory | None = None,
+    aside: Contents | None = None,
 ) -> Result:
     try:
-        request = codec.decode_request(message, memory)
+        request = codec.decode_request(message, memory, aside)
     except MotorpoolError as error:
         return dispatch.refused(error)
     try:
