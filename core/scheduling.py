@@ -27,11 +27,18 @@ class Scheduler(abc.ABC):
     async def sleep(self, seconds: float) -> None: ...
 
     @abc.abstractmethod
+    async def compute(self, work: Callable[[], T]) -> T:
+        """Runs long work that never waits, without holding up other callers."""
+
+    @abc.abstractmethod
     async def let_run(self) -> None:
-        """Lets started work get as far as its first real wait."""
+        """Lets started work get as far as its first real wait, which `compute` is not."""
 
 
 class OnLoop(Scheduler):
+    def __init__(self) -> None:
+        self._computing: set[asyncio.Future[Any]] = set()
+
     def start(self, work: Coroutine[Any, Any, T]) -> Job[T]:
         task = asyncio.create_task(work)
         return lambda: asyncio.shield(task)
@@ -39,10 +46,28 @@ class OnLoop(Scheduler):
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
 
+    async def compute(self, work: Callable[[], T]) -> T:
+        job = asyncio.get_running_loop().run_in_executor(None, work)
+        self._computing.add(job)
+        try:
+            return await job
+        finally:
+            self._computing.remove(job)
+
     async def let_run(self) -> None:
         # One turn of the loop starts a predict, and a second the queue that it may be put in.
+        earlier = self._computing.copy()
         await asyncio.sleep(0)
+        if begun := self._computing - earlier:
+            await asyncio.wait(begun)
         await asyncio.sleep(0)
+
+
+class OnBusyLoop(OnLoop):
+    """For a loop that also steps simulators. Work that left it would wait behind them to return."""
+
+    async def compute(self, work: Callable[[], T]) -> T:
+        return work()
 
 
 class OnThreads(Scheduler):
@@ -59,6 +84,9 @@ class OnThreads(Scheduler):
 
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)  # noqa: ASYNC251
+
+    async def compute(self, work: Callable[[], T]) -> T:
+        return work()
 
     async def let_run(self) -> None:
         pass

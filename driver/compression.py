@@ -1,29 +1,59 @@
 """Sends camera images as JPEG or PNG files, for a network slower than encoding them."""
 
+import functools
 import io
+import os
+import tempfile
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import IO
 
 import numpy as np
 
 from ..core.errors import UnsupportedError
+from ..core.parallel import run_all
 from ..core.rows import PredictRequest
+from ..core.scheduling import Scheduler
 from ..core.specs import BYTES, Array, ModelSpec, Tensors
 
 _OPTIONS = {"jpeg": {"quality": 95, "subsampling": 0}, "png": {"compress_level": 1}}
+_SMALL_BYTES = {"jpeg": 2**16, "png": 2**13}
+"""So many bytes of pixels are encoded in about the time that it takes to hand them to a thread."""
 
 
-def compressed(request: PredictRequest, spec: ModelSpec, file_format: str) -> PredictRequest:
-    def convert(observations: Tensors) -> Tensors:
+async def compressed(
+    requests: Sequence[PredictRequest], spec: ModelSpec, file_format: str, scheduler: Scheduler
+) -> list[PredictRequest]:
+    """The same, with files for the raw images. Those of all rows and cameras share all cores."""
+    jobs: list[Callable[[], None]] = []
+    sizes: list[int] = []
+
+    def encode(files: Array, row: int, image: Array, order: str) -> None:
+        files[row] = _encode(image, order, file_format)
+
+    def with_files(observations: Tensors) -> Tensors:
+        """Its arrays of files are filled in once the jobs have run."""
         converted = dict(observations)
         for key, tensor in (spec.observations or {}).items():
-            if tensor.image and key in converted and converted[key].dtype == np.uint8:
-                files = [_encode(image, tensor.image, file_format) for image in converted[key]]
-                converted[key] = np.array(files, BYTES)
+            if tensor.image and key in observations and observations[key].dtype == np.uint8:
+                files = converted[key] = np.empty(len(observations[key]), BYTES)
+                for row, image in enumerate(observations[key]):
+                    jobs.append(functools.partial(encode, files, row, image, tensor.image))
+                    sizes.append(image.nbytes)
         return converted
 
-    history = request.history
-    history = history and replace(history, observations=convert(history.observations))
-    return replace(request, observations=convert(request.observations), history=history)
+    def converted(request: PredictRequest) -> PredictRequest:
+        history = request.history
+        history = history and replace(history, observations=with_files(history.observations))
+        return replace(request, observations=with_files(request.observations), history=history)
+
+    results, small = [*map(converted, requests)], _SMALL_BYTES[file_format]
+    work = functools.partial(run_all, jobs, spread=max(sizes, default=0) > small)
+    if sum(sizes) > small:
+        await scheduler.compute(work)
+    else:
+        work()
+    return results
 
 
 def _encode(image: Array, order: str, file_format: str) -> bytes:
@@ -32,8 +62,22 @@ def _encode(image: Array, order: str, file_format: str) -> bytes:
     except ImportError:
         raise UnsupportedError("compressing images needs Pillow: pip install pillow") from None
 
-    pixels = image.transpose(1, 2, 0) if order.startswith("chw") else image
-    pixels = np.ascontiguousarray(pixels[..., ::-1] if order.endswith("bgr") else pixels)
-    file = io.BytesIO()
-    PIL.Image.fromarray(pixels).save(file, file_format, **_OPTIONS[file_format])
-    return file.getvalue()
+    # Pillow reorders the channels many times faster than NumPy does.
+    if order.startswith("chw"):
+        planes = image[::-1] if order.endswith("bgr") else image
+        picture = PIL.Image.merge("RGB", [*map(PIL.Image.fromarray, planes)])
+    else:
+        size, pixels = image.shape[1::-1], np.ascontiguousarray(image).data
+        picture = PIL.Image.frombytes("RGB", size, pixels, "raw", order[-3:].upper())
+    # Pillow holds the GIL while it writes a JPEG, unless the file has a descriptor.
+    plain = file_format == "png" or image.nbytes <= _SMALL_BYTES[file_format]
+    with io.BytesIO() if plain else _scratch_file() as file:
+        picture.save(file, file_format, **_OPTIONS[file_format])
+        file.seek(0)
+        return file.read()
+
+
+def _scratch_file() -> IO[bytes]:
+    if hasattr(os, "memfd_create"):
+        return io.FileIO(os.memfd_create("jpeg"), "r+")
+    return tempfile.TemporaryFile(buffering=0)

@@ -43,6 +43,8 @@ class Terms:
 class RemoteModel(RuntimeModel):
     """It doesn't fuse: the server does the merging, so each predict goes out as it comes."""
 
+    keeps_requests = False
+
     def __init__(self, link: Link, endpoint: Endpoint, terms: Terms, scheduler: Scheduler) -> None:
         self._link, self._endpoint, self._terms, self._scheduler = link, endpoint, terms, scheduler
         self._route_id = ""
@@ -71,7 +73,9 @@ class RemoteModel(RuntimeModel):
 
     async def predict_group(self, requests: Sequence[PredictRequest]) -> list[Result]:
         if self._endpoint.compress is not None:
-            requests = [compressed(r, self.spec, self._endpoint.compress) for r in requests]
+            requests = await compressed(
+                requests, self.spec, self._endpoint.compress, self._scheduler
+            )
         start, route_id = time.monotonic(), self._route_id
         results = await self._send(route_id, requests, self._endpoint.timeout_s)
         for result in results:

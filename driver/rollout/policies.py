@@ -10,7 +10,7 @@ from typing import TypeVar
 from ...adapters.route import Route
 from ...core.errors import OverloadedError, UnreachableError
 from ...core.model import RuntimeModel
-from ...core.scheduling import OnLoop
+from ...core.scheduling import OnBusyLoop
 from ...core.specs import Playback, Spaces
 from ..endpoint import Endpoint
 from ..remote import Terms
@@ -71,7 +71,7 @@ class Served(PolicySource):
     ) -> RuntimeModel:
         terms = Terms(spaces, playback, pin_version=True)
         return await patiently(
-            lambda: open_remote(self.endpoint, terms, OnLoop(), first=worker),
+            lambda: open_remote(self.endpoint, terms, OnBusyLoop(), first=worker),
             self.endpoint.reconnect_s * patient,
         )
 
