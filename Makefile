@@ -8,6 +8,8 @@ BIN := .venv/bin
 PROTOC := $(UV) tool run --quiet --python '>=3.11,<3.13' --from grpcio-tools==1.65.5 \
 	python -m grpc_tools.protoc -Imotorpool/protos=protos
 PEERS := $(patsubst benchmarks/requirements/%.txt,build/peers/%/installed,$(wildcard benchmarks/requirements/*.txt))
+# Version 0.1.0, which the benchmarks run beside this one.
+RELEASED := a4d93d8
 EXPORT := build/export
 GENERATED := build/generated/motorpool/protos
 
@@ -55,6 +57,13 @@ build/peers/%/installed: benchmarks/requirements/%.txt | setup
 	$(@D)/bin/pip install --quiet --requirement $<
 	touch $@
 
+build/peers/released/installed: | setup
+	rm -rf build/released && mkdir -p build/released
+	git archive $(RELEASED) | tar -x -C build/released
+	UV_PROJECT_ENVIRONMENT=$(abspath $(@D)) $(UV) sync --quiet --locked --compile-bytecode \
+		--project build/released --python $(abspath $(BIN)/python) --extra cpu
+	touch $@
+
 soak: setup
 	$(PYTEST) tests/test_soak.py --long --capture=no --timeout=1800 $(ARGS)
 
@@ -67,7 +76,7 @@ check: setup generated
 		cmp -s $$file protos/$${file##*/} || { echo "protos/$${file##*/} is stale: run make protos"; exit 1; }; \
 	done
 
-bench: export-environment $(PEERS)
+bench: export-environment $(PEERS) build/peers/released/installed
 	CUDA_VISIBLE_DEVICES= $(BIN)/python -m benchmarks $(ARGS)
 
 bench-gpu: setup

@@ -1,6 +1,7 @@
 """What the clients send, and the check of what comes back."""
 
 import functools
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,10 @@ class Answers:
         with np.load(model.answers) as arrays:
             self._observations = dict(arrays)
         self._actions = self._observations.pop("actions")
-        self._session = session(model.released)
+        for key, values in self._observations.items():
+            if values.dtype.kind == "S":  # Image files.
+                self._observations[key] = values.astype(object)
+        self._session = session(model.given if Path(model.released).is_dir() else model.released)
 
     def observations(self, client: int, lanes: int | None) -> list[Observation]:
         rows = self._rows(client, lanes)

@@ -6,10 +6,10 @@ import signal
 import statistics
 import sys
 import threading
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 
-from tests.support.processes import Server
+from tests.support.processes import MOTORPOOL, Server
 
 from .sides import TOKEN
 
@@ -75,9 +75,13 @@ def end_with_parent() -> None:
 
 
 @contextlib.contextmanager
-def production_server(policy: object, *options: str) -> Generator[Server]:
+def production_server(
+    policy: object, *options: str, program: Sequence[object] = MOTORPOOL
+) -> Generator[Server]:
     """With its defaults, a token, and its metrics scraped every second."""
-    with Server(policy, *options, token=TOKEN, preexec_fn=end_with_parent) as server:
+    with Server(
+        policy, *options, token=TOKEN, program=program, preexec_fn=end_with_parent
+    ) as server:
         done = threading.Event()
 
         def scrape() -> None:

@@ -26,6 +26,7 @@ from .sides import Job, Load, Outcome
 
 ENVIRONMENTS = {
     "openpi": "openpi",
+    "released": "released",
     "rlmesh": "rlmesh",
     "rlmesh_vector": "rlmesh",
     "triton": "triton",
@@ -46,7 +47,7 @@ class Side:
     name: str
     server: str | None
     client: str
-    """Both are modules in sides/. The server "ours" is `motorpool serve`."""
+    """Both are modules in sides/. The server "ours" is `motorpool serve`, as is "released"."""
     settings: Sequence[dict[str, Any]] = ({},)
     """Those to choose from. Each module explains its own, and these are for any:
 
@@ -89,18 +90,22 @@ def wait_until_listening(address: str, server: subprocess.Popen) -> bool:
     return False
 
 
+def _interpreter(module: str) -> Path:
+    peer = ENVIRONMENTS.get(module)
+    python = peers.interpreter(peer) if peer else Path(sys.executable)
+    if not python.exists():
+        raise SideError(f"it isn't installed: run make build/peers/{peer}/installed")
+    return python
+
+
 class _Child:
     """A process of sides/, which is sent pickles and replies with them."""
 
     def __init__(self, role: str, module: str, log: Path) -> None:
-        peer = ENVIRONMENTS.get(module)
-        python = peers.interpreter(peer) if peer else Path(sys.executable)
-        if not python.exists():
-            raise SideError(f"it isn't installed: run make build/peers/{peer}/installed")
         self._role, self._log = role, log
         with log.open("wb") as output:
             self.process = subprocess.Popen(
-                [python, "-m", "benchmarks.sides", role, module],
+                [_interpreter(module), "-m", "benchmarks.sides", role, module],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE if role == "load" else output,
                 stderr=output,
@@ -200,11 +205,14 @@ class Running(contextlib.ExitStack):
         return self.enter_context(contextlib.closing(child))
 
     def _serve(self, side: Side) -> list[psutil.Process]:
-        if side.server == "ours":
+        if side.server in ("ours", "released"):
             wire = self.settings.get("wire")
             front = (f"--{wire.replace('_', '-')}", "127.0.0.1:0") if wire else ()
             options = (*front, "--device", self.settings.get("device", "cpu"))
-            ours = self.enter_context(production_server(self._job.load.model.released, *options))
+            program = [_interpreter(side.server), "-m", "motorpool.cli"]
+            ours = self.enter_context(
+                production_server(self._job.load.model.released, *options, program=program)
+            )
             address = getattr(ours, wire or "address").removeprefix("ws://")
             self._job, process = dataclasses.replace(self._job, address=address), ours.process
         else:

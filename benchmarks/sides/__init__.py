@@ -23,7 +23,7 @@ AsyncAct = Callable[[Observation], Awaitable[Any]]
 @dataclass(frozen=True, kw_only=True)
 class Model:
     released: str
-    """The file as it was published."""
+    """The file as it was published, or a bundle's folder."""
     given: str
     """The file for servers other than motorpool's."""
     answers: str | None = None

@@ -1,4 +1,4 @@
-"""motorpool's clients, with their defaults but for the setting `transport`."""
+"""motorpool's clients, with their defaults but for the settings `transport` and `compress`."""
 
 import contextlib
 import json
@@ -52,7 +52,8 @@ def rollout(job: Job, wait_for_start: Callable[[], float]) -> Outcome:
 
 
 def _options(job: Job) -> dict[str, Any]:
-    return {"token": TOKEN} | {k: v for k, v in job.settings.items() if k == "transport"}
+    given = {key: job.settings[key] for key in ("transport", "compress") if key in job.settings}
+    return {"token": TOKEN} | given
 
 
 def _begin(policy: Any, job: Job) -> Any:
