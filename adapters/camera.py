@@ -1,8 +1,6 @@
 """From a camera's image, raw or as a file, to the pixels that a model was trained on."""
 
-import functools
 import math
-from collections.abc import Callable
 
 import cv2
 import numpy as np
@@ -73,23 +71,18 @@ class Camera:
         )
         # Whatever is done to values is done once to each of the 256 levels, and then looked up.
         levels = self._convert(np.arange(256.0)[:, None].repeat(3, axis=1))
-        self.table = None
+        self._levels = np.ascontiguousarray(levels.T, np.float32)
+        self._interleaved_levels = levels.astype(np.float32)[None]
+        self._line = _as_line(levels)
+        self.table = PixelTable(self._levels, planar) if image.interpolation in FILTERS else None
         """None if resizing leaves values between the levels."""
-        self.dtype = np.dtype(np.float32)
-        self._values: Callable[[Array], Array] | None = self._convert
-        if image.interpolation in FILTERS:
-            self.table = PixelTable(levels.T.astype(np.float32), planar)
-            self._values = functools.partial(cv2.LUT, lut=levels.astype(np.float32)[None])
-            if not floats:
-                self.dtype, self._values = np.dtype(np.uint8), None
-        elif (line := _as_line(levels)) is not None:
-            self._values = functools.partial(cv2.transform, m=line)
+        self.dtype = np.dtype(np.float32 if floats or self.table is None else np.uint8)
 
     def leave_as_pixels(self) -> None:
         """From now on it writes uint8[height, width, 3], and leaves `table` to the caller."""
         if self._planar:
             self.shape = (*self.shape[1:], 3)
-        self.dtype, self._values, self._planar = np.dtype(np.uint8), None, False
+        self.dtype, self._planar = np.dtype(np.uint8), False
 
     def write(self, image: bytes | Array, out: Array) -> None:
         """Fills a contiguous array of its `shape` and `dtype`, from a raw image or a file."""
@@ -98,11 +91,13 @@ class Camera:
         # Channels are treated alike until here, where there are usually fewest pixels to swap.
         if self._image.model_channels != ("rgb" if is_file else self._image.channels):
             pixels = cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR)
-        values = pixels if self._values is None else self._values(pixels)
-        if self._planar:
-            cv2.split(values.astype(out.dtype, copy=False), list(out))
-        else:
-            out[...] = values
+        if not self._planar:
+            out[...] = self._values(pixels)
+        elif self.table is None or self.dtype == np.uint8:
+            cv2.split(self._values(pixels), (out[0], out[1], out[2]))
+        else:  # A plane is looked up twice as fast as three channels together.
+            for channel, plane in enumerate(cv2.split(pixels)):
+                cv2.LUT(plane, self._levels[channel], out[channel])
 
     def describe(self) -> list[str]:
         image = self._image
@@ -119,6 +114,15 @@ class Camera:
             *self._per_channel.described,
         ]
 
+    def _values(self, pixels: Array) -> Array:
+        if self.dtype == np.uint8:
+            return pixels
+        if self.table is not None:
+            return cv2.LUT(pixels, self._interleaved_levels)
+        if self._line is not None:
+            return cv2.transform(pixels.astype(np.float32, copy=False), self._line)
+        return self._convert(pixels.astype(np.float32, copy=False)).astype(np.float32)
+
     def _convert(self, pixels: Array) -> Array:
         low, high = self._image.range
         return self._per_channel(pixels * (high - low) / 255 + low)
@@ -128,7 +132,7 @@ class Camera:
             self._check_size(*image.shape[:2])
             return image
         self._check_size(*image.shape[1:])
-        return cv2.merge(list(image))
+        return cv2.merge((image[0], image[1], image[2]))
 
     def _decode(self, data: bytes) -> Array:
         with open_image(data, self._name) as file:

@@ -1,6 +1,5 @@
 """What adapters remember of an episode: windows of past frames, and the chunks last predicted."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +22,7 @@ class Frames:
     observations: Tensors
     seeds: Array | None
     previous_action: Array | None
-    images: "Mapping[Camera, Array]" = field(default_factory=dict["Camera", Array])
+    images: "dict[Camera, Array]" = field(default_factory=dict)
     """What each camera has made of its observation."""
 
 

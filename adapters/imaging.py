@@ -1,7 +1,7 @@
 """Runs all the images of a batch, of every row and camera, as one set of jobs for all cores."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,47 +10,54 @@ from ..core.episodes import RowsRefusedError
 from ..core.errors import MotorpoolError
 from ..core.parallel import run_all
 from ..core.rows import RowFault
-from ..core.specs import Array
+from ..core.specs import Array, Tensors
+from .history import Frames
 from .inputs import Batch
 
 if TYPE_CHECKING:
     from .camera import Camera
 
-SMALL_BYTES = 128 * 128 * 3
-"""The work on a raw image up to this size is mostly Python's, so threads would only slow it."""
+_MIN_SPREAD_BYTES = 128 * 128 * 3
+"""The work on a raw image up to this size is mostly Python's, so more threads would only slow it."""
+SMALL_BYTES = 256 * 256 * 3
+"""One up to this size takes less time than a hop to a thread and back."""
 
 
 def prepare(cameras: "Mapping[Camera, bool]", batch: Batch) -> None:
     """Fills in the frames' `images`. The cameras that are marked true see history rows too."""
-    jobs: list[Callable[[], RowFault | None]] = []
-    spread = False
-    for frames in filter(None, (batch.now, batch.past)):
-        rows = range(len(batch.now.steps))
-        if frames is batch.past and batch.counts is not None:
-            rows = np.repeat(rows, batch.counts).tolist()
-        frames.images = {
-            camera: np.empty((len(rows), *camera.shape), camera.dtype)
-            for camera, remembered in cameras.items()
-            if remembered or frames is batch.now
-        }
-        for camera, outs in frames.images.items():
-            for row, image, out in zip(rows, frames.observations[camera.key], outs, strict=True):
-                jobs.append(functools.partial(_write, camera, image, out, row))
-                spread = (
-                    spread or isinstance(image, bytes) or max(image.size, out.size) > SMALL_BYTES
-                )
-    faults = [*filter(None, run_all(jobs, spread=spread))]
-    if faults:
-        first = {fault.row: fault for fault in reversed(faults)}
+    rows = range(len(batch.now.steps))
+    jobs, spread = _jobs(cameras, batch.now, rows)
+    if batch.past is not None and batch.counts is not None:
+        owners = np.repeat(rows, batch.counts).tolist()
+        more, large = _jobs(filter(cameras.get, cameras), batch.past, owners)
+        jobs, spread = jobs + more, spread or large
+    if any(faults := run_all(jobs, spread=spread)):
+        first = {fault.row: fault for fault in reversed(faults) if fault}
         raise RowsRefusedError([first[row] for row in sorted(first)])
 
 
-def all_small(cameras: "Iterable[Camera]", tensors: Iterable[Array]) -> bool:
-    """Whether what comes, as [rows, ...], and what is made of it are both small for each row."""
-    return all(camera.size <= SMALL_BYTES for camera in cameras) and all(
-        not values.dtype.hasobject and values.size <= SMALL_BYTES * sum(values.shape[:1])
-        for values in tensors
-    )
+def is_small(tensors: Tensors) -> bool:
+    """Whether these [rows, ...] observations, checked or not, have no file or large image."""
+    for values in tensors.values():
+        if values.dtype.hasobject or (values.ndim and values.size > SMALL_BYTES * len(values)):
+            return False
+    return True
+
+
+def _jobs(
+    cameras: "Iterable[Camera]", frames: Frames, rows: Sequence[int]
+) -> tuple[list[Callable[[], RowFault | None]], bool]:
+    """One for each image, and whether any is worth a thread. `rows` has each frame's row."""
+    jobs: list[Callable[[], RowFault | None]] = []
+    large = False
+    for camera in cameras:
+        images = frames.observations[camera.key].tolist()
+        outs = frames.images[camera] = np.empty((len(rows), *camera.shape), camera.dtype)
+        large = large or camera.size > _MIN_SPREAD_BYTES
+        for index, image in enumerate(images):
+            jobs.append(functools.partial(_write, camera, image, outs[index], rows[index]))
+            large = large or isinstance(image, bytes) or image.size > _MIN_SPREAD_BYTES
+    return jobs, large
 
 
 def _write(camera: "Camera", image: bytes | Array, out: Array, row: int) -> RowFault | None:

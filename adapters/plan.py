@@ -71,6 +71,7 @@ class Plan:
         self._images = [key for key, spec in sources.observations.items() if spec.image]
         self._cameras = sources.cameras
         self.has_cameras = bool(sources.cameras)
+        self._makes_small_images = all(c.size <= imaging.SMALL_BYTES for c in sources.cameras)
         actions = signature.outputs
         if self._action is not None:
             actions = dict.fromkeys(actions, self._action.spec)
@@ -161,11 +162,12 @@ class Plan:
         return camera.table
 
     def has_small_images(self, request: PredictRequest) -> bool:
-        """Whether it has no file or large image. The request needn't have been checked."""
-        tensors = [*request.observations.values()]
-        if request.history is not None:
-            tensors += request.history.observations.values()
-        return imaging.all_small(self._cameras, tensors)
+        """Whether no image, as it comes or as it is made, is a file or large."""
+        return (
+            self._makes_small_images
+            and imaging.is_small(request.observations)
+            and (request.history is None or imaging.is_small(request.history.observations))
+        )
 
     def prepare_images(self, batch: Batch) -> None:
         """Runs every camera, on all cores. It touches no episode's state, so it needs no lock.

@@ -52,7 +52,7 @@ def load_bundle(
         with _naming(bundle):
             plan = Plan(bundle.manifest, forward.signature, bundle.statistics())
         forward.adopt(plan)
-        kind = OverlappingPolicy if "overlap" in forward.options or plan.has_cameras else Policy
+        kind = OverlappingPolicy if OverlappingPolicy.suits(forward, plan) else Policy
         policy = kind(forward, plan, _spec(bundle, profile, forward, plan))
         if bundle.manifest.denoiser is None:  # Its first run is as nothing beside its steps.
             policy.warm_up([1, 2])

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import threading
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
@@ -23,7 +23,28 @@ _T = TypeVar("_T")
 
 
 class _Waited(threading.local):
+    """How long each thread has spent waiting for its turns."""
+
     seconds = 0.0
+
+    def acquire(self, lock: threading.Lock) -> None:
+        if not lock.acquire(False):
+            start = time.perf_counter()
+            lock.acquire()
+            self.seconds += time.perf_counter() - start
+
+
+class _Released:
+    """A lock that is held, let go for a block. A generator would cost a tenth of a small pass."""
+
+    def __init__(self, lock: threading.Lock, waited: _Waited) -> None:
+        self._lock, self._waited = lock, waited
+
+    def __enter__(self) -> None:
+        self._lock.release()
+
+    def __exit__(self, *_: object) -> None:
+        self._waited.acquire(self._lock)
 
 
 class OverlappingPolicy(Policy):
@@ -33,15 +54,25 @@ class OverlappingPolicy(Policy):
 
     max_in_flight = 2
 
+    @staticmethod
+    def suits(forward: Forward, plan: Plan) -> bool:
+        """Where it is asked for, or where cameras would keep a card waiting.
+
+        A pass on the CPU takes every core already, and work beside it only slows it. A Python
+        model names no device, and is taken to have a card.
+        """
+        on_cpu = forward.findings.get("device") == "cpu"
+        return "overlap" in forward.options or (plan.has_cameras and not on_cpu)
+
     def __init__(self, forward: Forward, plan: Plan, spec: ModelSpec) -> None:
         super().__init__(forward, plan, spec)
         self._lock, self._forward_lock = threading.Lock(), threading.Lock()
         self._threads = ThreadPoolExecutor(self.max_in_flight, thread_name_prefix="predict")
         self._running: dict[Future[Any], set[bytes] | None] = {}
         self._waited = _Waited()
+        self._released = _Released(self._lock, self._waited)
         self._pace = Pace(max_inline_s=forward.max_inline_s)
-        self._may_run_inline = forward.max_inline_s > 0 and "overlap" not in forward.options
-        self._is_small = plan.has_small_images
+        self._always_on_threads = not forward.max_inline_s or "overlap" in forward.options
         # A Python model is promised one thread, as it may keep settings there.
         self._forward_thread = None
         if not forward.max_inline_s:
@@ -49,10 +80,10 @@ class OverlappingPolicy(Policy):
 
     async def predict_group(self, requests: Sequence[PredictRequest]) -> list[Result]:
         work = functools.partial(self.answer, requests)
-        if self._may_run_inline and all(map(self._is_small, requests)):
-            # For thumbnails and a light model, the whole pass costs less than a hop to a thread.
+        if not self._always_on_threads and self._may_inline(requests):
+            # For small images and a light model, the whole pass costs less than a hop to a thread.
             num_rows = sum([request.steps.size for request in requests])
-            if num_rows <= self._pace.inline_rows and all(job.done() for job in self._running):
+            if num_rows <= self._pace.inline_rows and not self._unfinished():
                 return self._pace.timed(work, num_rows)
             work = functools.partial(self._pace.timed, work, num_rows)
         episodes = [request.episodes for request in requests]
@@ -83,7 +114,7 @@ class OverlappingPolicy(Policy):
 
     def _infer(self, inputs: Tensors, cells: Cells | None, batch: Batch | None) -> Outputs:
         with self._letting_others_adapt():
-            self._wait_for(self._forward_lock)
+            self._waited.acquire(self._forward_lock)
             try:
                 if self._forward_thread is None:
                     return self._forward.run(inputs, cells)
@@ -91,32 +122,26 @@ class OverlappingPolicy(Policy):
             finally:
                 self._forward_lock.release()
 
-    @contextlib.contextmanager
-    def _letting_others_adapt(self) -> Generator[None]:
-        self._lock.release()
-        try:
-            yield
-        finally:
-            self._wait_for(self._lock)
-
-    def _wait_for(self, lock: threading.Lock) -> None:
-        start = time.perf_counter()
-        lock.acquire()
-        self._waited.seconds += time.perf_counter() - start
+    def _letting_others_adapt(self) -> contextlib.AbstractContextManager[None]:
+        return self._released
 
     def _clock(self) -> float:
         """It stops while this call waits for its turn, so that the wait counts as queueing."""
         return time.perf_counter() - self._waited.seconds
+
+    def _unfinished(self) -> dict[Future[Any], set[bytes] | None]:
+        if self._running:
+            self._running = {job: held for job, held in self._running.items() if not job.done()}
+        return self._running
 
     def _after(self, episodes: Sequence[Array] | None, work: Callable[[], _T]) -> Future[_T]:
         """Starts work behind what is running on these episodes, or with None on any at all."""
         keys: set[bytes] | None = set()
         if self._episodes is not None:
             keys = None if episodes is None else {k for e in episodes for k in e.ravel().tolist()}
-        self._running = {job: held for job, held in self._running.items() if not job.done()}
         earlier = [
             job
-            for job, held in self._running.items()
+            for job, held in self._unfinished().items()
             if keys is None or held is None or not keys.isdisjoint(held)
         ]
 

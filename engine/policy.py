@@ -56,7 +56,9 @@ class Policy(RuntimeModel):
 
     async def predict_group(self, requests: Sequence[PredictRequest]) -> list[Result]:
         num_rows = sum([request.steps.size for request in requests])
-        return await self._runner.run(lambda: self.answer(requests), num_rows)
+        return await self._runner.run(
+            lambda: self.answer(requests), num_rows, may_inline=self._may_inline(requests)
+        )
 
     async def reset_adapter(self, episodes: Array) -> None:
         if (table := self._episodes) is not None:
@@ -107,6 +109,11 @@ class Policy(RuntimeModel):
         """`reset_adapter`, in this thread. Not for use while the policy is serving."""
         if self._episodes is not None:
             self._episodes.drop(episodes)
+
+    def _may_inline(self, requests: Sequence[PredictRequest]) -> bool:
+        """Earlier passes say nothing of what a file or a large image will take."""
+        plan = self._plan
+        return not (plan and plan.has_cameras) or all(map(plan.has_small_images, requests))
 
     def _answer_together(self, requests: list[PredictRequest]) -> Sequence[Result]:
         batch = merge(requests)

@@ -35,9 +35,9 @@ class Runner:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="forward")
         self._last: Future[Any] | None = None
 
-    async def run(self, work: Callable[[], T], num_rows: int) -> T:
+    async def run(self, work: Callable[[], T], num_rows: int, *, may_inline: bool = True) -> T:
         """Work runs in the order it came. Once begun it finishes, even if this is cancelled."""
-        if num_rows <= self._pace.inline_rows and self._idle():
+        if may_inline and num_rows <= self._pace.inline_rows and self._idle():
             return self._pace.timed(work, num_rows)
         behind_another = not self._idle()
         job = self._thread.submit(self._pace.timed, work, num_rows)
