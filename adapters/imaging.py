@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from .camera import Camera
 
 _MIN_SPREAD_BYTES = 128 * 128 * 3
-"""The work on a raw image up to this size is mostly Python's, so more threads would only slow it."""
+"""The work on a raw image up to this size is mostly Python's, so threads would only slow it."""
 SMALL_BYTES = 256 * 256 * 3
 """One up to this size takes less time than a hop to a thread and back."""
 

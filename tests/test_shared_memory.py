@@ -33,6 +33,7 @@ def test_large_observations_arrive_whole_and_their_memory_is_let_go(server, tran
             np.ones(2),
             large(2)[:, ::2],
             large(3).astype(float),
+            np.tile(large(4), 20),  # Enough for several threads to copy.
         ):
             np.testing.assert_array_equal(episode.act(observation), 2 * observation)
         assert mappings(server.process.pid) == (transport == "auto")
