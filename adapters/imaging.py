@@ -31,8 +31,8 @@ def prepare(cameras: "Mapping[Camera, bool]", batch: Batch) -> None:
         owners = np.repeat(rows, batch.counts).tolist()
         more, large = _jobs(filter(cameras.get, cameras), batch.past, owners)
         jobs, spread = jobs + more, spread or large
-    if any(faults := run_all(jobs, spread=spread)):
-        first = {fault.row: fault for fault in reversed(faults) if fault}
+    if faults := [fault for fault in run_all(jobs, spread=spread) if fault]:
+        first = {fault.row: fault for fault in reversed(faults)}
         raise RowsRefusedError([first[row] for row in sorted(first)])
 
 

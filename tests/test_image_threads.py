@@ -18,6 +18,8 @@ from motorpool.core.scheduling import OnLoop
 from motorpool.core.specs import BYTES
 from motorpool.driver import compression
 from motorpool.engine import load_policy
+from motorpool.engine.overlapping import OverlappingPolicy
+from motorpool.engine.runner import Pace
 
 from .support.local import echoing
 from .support.released import write_bundle
@@ -77,15 +79,10 @@ def test_an_error_on_another_thread_is_raised():
 
 
 @several_cores
-async def test_one_robots_cameras_are_prepared_at_once_and_never_on_the_loop(tmp_path, monkeypatch):
+async def test_one_robots_cameras_are_prepared_at_once(tmp_path, monkeypatch):
     policy = echoing(tmp_path, camera("left") + camera("right"), 6, 8, 8)
-    small = PIXELS[:1, :8, :8]
-    for _ in range(5):  # Which teaches it that one row is quick.
-        await policy.predict(request(left=small, right=small))
-    wait, threads = meeting(), set()
-    before(monkeypatch, Camera, "write", lambda: (threads.add(threading.current_thread()), wait()))
+    before(monkeypatch, Camera, "write", meeting())
     assert not (await policy.predict(request(left=PIXELS[:1], right=PIXELS[1:2]))).faults
-    assert threading.current_thread() not in threads
 
 
 async def test_a_python_model_keeps_its_one_thread_while_batches_overlap(tmp_path, monkeypatch):
@@ -97,6 +94,19 @@ async def test_a_python_model_keeps_its_one_thread_while_batches_overlap(tmp_pat
     replies = await asyncio.gather(*(policy.predict(request(camera=PIXELS[:1])) for _ in range(2)))
     assert not any(reply.faults for reply in replies)
     assert len(threads) == 1
+
+
+@pytest.mark.parametrize("overlapping", [False, True])
+async def test_only_small_raw_images_stay_on_the_loop(tmp_path, monkeypatch, overlapping):
+    monkeypatch.setattr(OverlappingPolicy, "suits", lambda *_: overlapping)
+    monkeypatch.setattr(Pace, "timed", lambda self, work, _: work())
+    policy, threads = echoing(tmp_path, camera(), 3, 8, 8), []
+    (policy if overlapping else policy._runner)._pace.inline_rows = 1
+    before(monkeypatch, Camera, "write", lambda: threads.append(threading.current_thread()))
+    small = PIXELS[:1, :8, :8]
+    for seen in (small, PIXELS[:1], np.array([jpeg(small[0])], BYTES), small):
+        assert not (await policy.predict(request(camera=seen))).faults
+    assert [t is threading.current_thread() for t in threads] == [True, False, False, True]
 
 
 async def test_a_bad_image_fails_only_its_row_even_in_history(tmp_path):
