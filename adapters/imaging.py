@@ -37,11 +37,29 @@ def prepare(cameras: "Mapping[Camera, bool]", batch: Batch) -> None:
 
 
 def is_small(tensors: Tensors) -> bool:
-    """Whether these [rows, ...] observations, checked or not, have no file or large image."""
+    """Whether these [rows, ...] observations, checked or not, have only small images.
+
+    A file's header takes a while to read, so that is only done for one robot.
+    """
     for values in tensors.values():
-        if values.dtype.hasobject or (values.ndim and values.size > SMALL_BYTES * len(values)):
+        if values.dtype.hasobject:
+            if values.size != 1 or not _is_small_file(values.item()):
+                return False
+        elif values.ndim and values.size > SMALL_BYTES * len(values):
             return False
     return True
+
+
+def _is_small_file(data: object) -> bool:
+    from .images import open_image
+
+    if not isinstance(data, bytes) or len(data) > _MIN_SPREAD_BYTES:
+        return False
+    try:
+        with open_image(data, "") as file:
+            return 3 * file.height * file.width <= _MIN_SPREAD_BYTES
+    except Exception:  # Whatever is wrong is found again by its row's own job.
+        return False
 
 
 def _jobs(

@@ -162,7 +162,7 @@ class Plan:
         return camera.table
 
     def has_small_images(self, request: PredictRequest) -> bool:
-        """Whether no image, as it comes or as it is made, is a file or large."""
+        """Whether every image is known to be small, both as it comes and as it is made."""
         return (
             self._makes_small_images
             and imaging.is_small(request.observations)

@@ -17,7 +17,6 @@ from ..core.rows import PredictRequest
 from ..core.specs import Array, ModelSpec, Tensors
 from .forward import Forward, Outputs
 from .policy import Policy
-from .runner import Pace
 
 _T = TypeVar("_T")
 
@@ -71,7 +70,6 @@ class OverlappingPolicy(Policy):
         self._running: dict[Future[Any], set[bytes] | None] = {}
         self._waited = _Waited()
         self._released = _Released(self._lock, self._waited)
-        self._pace = Pace(max_inline_s=forward.max_inline_s)
         self._always_on_threads = not forward.max_inline_s or "overlap" in forward.options
         # A Python model is promised one thread, as it may keep settings there.
         self._forward_thread = None
@@ -80,12 +78,13 @@ class OverlappingPolicy(Policy):
 
     async def predict_group(self, requests: Sequence[PredictRequest]) -> list[Result]:
         work = functools.partial(self.answer, requests)
-        if not self._always_on_threads and self._may_inline(requests):
-            # For small images and a light model, the whole pass costs less than a hop to a thread.
+        if not self._always_on_threads:
             num_rows = sum([request.steps.size for request in requests])
-            if num_rows <= self._pace.inline_rows and not self._unfinished():
-                return self._pace.timed(work, num_rows)
-            work = functools.partial(self._pace.timed, work, num_rows)
+            work = functools.partial(self._runner.timed, work, num_rows)
+            # For small images and a light model, the whole pass costs less than a hop to a thread.
+            short = num_rows <= self._runner.inline_rows
+            if short and not self._unfinished() and self._may_inline(requests):
+                return work()
         episodes = [request.episodes for request in requests]
         return await asyncio.wrap_future(self._after(episodes, work))
 

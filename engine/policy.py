@@ -56,9 +56,8 @@ class Policy(RuntimeModel):
 
     async def predict_group(self, requests: Sequence[PredictRequest]) -> list[Result]:
         num_rows = sum([request.steps.size for request in requests])
-        return await self._runner.run(
-            lambda: self.answer(requests), num_rows, may_inline=self._may_inline(requests)
-        )
+        inline = num_rows <= self._runner.inline_rows and self._may_inline(requests)
+        return await self._runner.run(lambda: self.answer(requests), num_rows, inline=inline)
 
     async def reset_adapter(self, episodes: Array) -> None:
         if (table := self._episodes) is not None:
@@ -111,7 +110,7 @@ class Policy(RuntimeModel):
             self._episodes.drop(episodes)
 
     def _may_inline(self, requests: Sequence[PredictRequest]) -> bool:
-        """Earlier passes say nothing of what a file or a large image will take."""
+        """Earlier passes say nothing of what a large image will take, as any size may come."""
         plan = self._plan
         return not (plan and plan.has_cameras) or all(map(plan.has_small_images, requests))
 

@@ -9,38 +9,23 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class Pace:
+class Runner:
     """A hop to a thread costs more than a pass of microseconds, and a long pass would
-    stall the loop. So this learns, from the times it measures, how many rows may run inline.
+    stall the loop. So it learns, from the times it measures, how many rows may run inline.
     """
 
     def __init__(self, *, max_inline_s: float) -> None:
         self._max_inline_s = max_inline_s
         self.inline_rows = 0
-
-    def timed(self, work: Callable[[], T], num_rows: int) -> T:
-        start = time.perf_counter()
-        result = work()
-        elapsed_s = time.perf_counter() - start
-        if elapsed_s > self._max_inline_s:
-            self.inline_rows = min(self.inline_rows, num_rows - 1)
-        else:
-            self.inline_rows = max(self.inline_rows, num_rows)
-        return result
-
-
-class Runner:
-    def __init__(self, *, max_inline_s: float) -> None:
-        self._pace = Pace(max_inline_s=max_inline_s)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="forward")
         self._last: Future[Any] | None = None
 
-    async def run(self, work: Callable[[], T], num_rows: int, *, may_inline: bool = True) -> T:
+    async def run(self, work: Callable[[], T], num_rows: int, *, inline: bool) -> T:
         """Work runs in the order it came. Once begun it finishes, even if this is cancelled."""
-        if may_inline and num_rows <= self._pace.inline_rows and self._idle():
-            return self._pace.timed(work, num_rows)
+        if inline and self._idle():
+            return self.timed(work, num_rows)
         behind_another = not self._idle()
-        job = self._thread.submit(self._pace.timed, work, num_rows)
+        job = self._thread.submit(self.timed, work, num_rows)
         # A cancelled job counts as done while those before it still run, so a marker follows it.
         self._last = self._thread.submit(int) if behind_another else job
         return await asyncio.wrap_future(job)
@@ -51,6 +36,17 @@ class Runner:
             chore()
         else:
             self._last = self._thread.submit(chore)
+
+    def timed(self, work: Callable[[], T], num_rows: int) -> T:
+        """Runs work in this thread, and learns from its time."""
+        start = time.perf_counter()
+        result = work()
+        elapsed_s = time.perf_counter() - start
+        if elapsed_s > self._max_inline_s:
+            self.inline_rows = min(self.inline_rows, num_rows - 1)
+        else:
+            self.inline_rows = max(self.inline_rows, num_rows)
+        return result
 
     def _idle(self) -> bool:
         if self._last is not None and self._last.done():

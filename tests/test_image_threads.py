@@ -19,7 +19,7 @@ from motorpool.core.specs import BYTES
 from motorpool.driver import compression
 from motorpool.engine import load_policy
 from motorpool.engine.overlapping import OverlappingPolicy
-from motorpool.engine.runner import Pace
+from motorpool.engine.runner import Runner
 
 from .support.local import echoing
 from .support.released import write_bundle
@@ -97,16 +97,18 @@ async def test_a_python_model_keeps_its_one_thread_while_batches_overlap(tmp_pat
 
 
 @pytest.mark.parametrize("overlapping", [False, True])
-async def test_only_small_raw_images_stay_on_the_loop(tmp_path, monkeypatch, overlapping):
+async def test_only_small_images_stay_on_the_loop(tmp_path, monkeypatch, overlapping):
     monkeypatch.setattr(OverlappingPolicy, "suits", lambda *_: overlapping)
-    monkeypatch.setattr(Pace, "timed", lambda self, work, _: work())
+    monkeypatch.setattr(Runner, "timed", lambda self, work, _: work())
     policy, threads = echoing(tmp_path, camera(), 3, 8, 8), []
-    (policy if overlapping else policy._runner)._pace.inline_rows = 1
+    policy._runner.inline_rows = 1
     before(monkeypatch, Camera, "write", lambda: threads.append(threading.current_thread()))
     small = PIXELS[:1, :8, :8]
-    for seen in (small, PIXELS[:1], np.array([jpeg(small[0])], BYTES), small):
+    # The second file is short, but has many pixels.
+    files = [np.array([jpeg(image)], BYTES) for image in (small[0], 0 * PIXELS[0])]
+    for seen in (small, PIXELS[:1], *files):
         assert not (await policy.predict(request(camera=seen))).faults
-    assert [t is threading.current_thread() for t in threads] == [True, False, False, True]
+    assert [t is threading.current_thread() for t in threads] == [True, False, True, False]
 
 
 async def test_a_bad_image_fails_only_its_row_even_in_history(tmp_path):
