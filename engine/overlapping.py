@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import functools
 import threading
-from collections.abc import Callable, Generator, Sequence
+import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
@@ -19,22 +21,72 @@ from .policy import Policy
 _T = TypeVar("_T")
 
 
+class _Waited(threading.local):
+    """How long each thread has spent waiting for its turns."""
+
+    seconds = 0.0
+
+    def acquire(self, lock: threading.Lock) -> None:
+        if not lock.acquire(False):
+            start = time.perf_counter()
+            lock.acquire()
+            self.seconds += time.perf_counter() - start
+
+
+class _Released:
+    """A lock that is held, let go for a block. A generator would cost a tenth of a small pass."""
+
+    def __init__(self, lock: threading.Lock, waited: _Waited) -> None:
+        self._lock, self._waited = lock, waited
+
+    def __enter__(self) -> None:
+        self._lock.release()
+
+    def __exit__(self, *_: object) -> None:
+        self._waited.acquire(self._lock)
+
+
 class OverlappingPolicy(Policy):
     """Each call has a thread. They take turns at the episodes' state and the adapters, and calls
-    that share an episode run in the order that they came.
+    that share an episode run in the order that they came. Images are prepared out of turn.
     """
 
     max_in_flight = 2
+
+    @staticmethod
+    def suits(forward: Forward, plan: Plan) -> bool:
+        """Where it is asked for, or where cameras would keep a card waiting.
+
+        A pass on the CPU takes every core already, and work beside it only slows it. A Python
+        model names no device, and is taken to have a card.
+        """
+        on_cpu = forward.findings.get("device") == "cpu"
+        return "overlap" in forward.options or (plan.has_cameras and not on_cpu)
 
     def __init__(self, forward: Forward, plan: Plan, spec: ModelSpec) -> None:
         super().__init__(forward, plan, spec)
         self._lock, self._forward_lock = threading.Lock(), threading.Lock()
         self._threads = ThreadPoolExecutor(self.max_in_flight, thread_name_prefix="predict")
         self._running: dict[Future[Any], set[bytes] | None] = {}
+        self._waited = _Waited()
+        self._released = _Released(self._lock, self._waited)
+        self._always_on_threads = not forward.max_inline_s or "overlap" in forward.options
+        # A Python model is promised one thread, as it may keep settings there.
+        self._forward_thread = None
+        if not forward.max_inline_s:
+            self._forward_thread = ThreadPoolExecutor(1, thread_name_prefix="forward")
 
     async def predict_group(self, requests: Sequence[PredictRequest]) -> list[Result]:
+        work = functools.partial(self.answer, requests)
+        if not self._always_on_threads:
+            num_rows = sum([request.steps.size for request in requests])
+            work = functools.partial(self._runner.timed, work, num_rows)
+            # For small images and a light model, the whole pass costs less than a hop to a thread.
+            short = num_rows <= self._runner.inline_rows
+            if short and not self._unfinished() and self._may_inline(requests):
+                return work()
         episodes = [request.episodes for request in requests]
-        return await asyncio.wrap_future(self._after(episodes, lambda: self.answer(requests)))
+        return await asyncio.wrap_future(self._after(episodes, work))
 
     async def reset_adapter(self, episodes: Array) -> None:
         if self._episodes is not None:
@@ -60,26 +112,35 @@ class OverlappingPolicy(Policy):
             self._episodes.clear()
 
     def _infer(self, inputs: Tensors, cells: Cells | None, batch: Batch | None) -> Outputs:
-        with self._letting_others_adapt(), self._forward_lock:
-            return self._forward.run(inputs, cells)
+        with self._letting_others_adapt():
+            self._waited.acquire(self._forward_lock)
+            try:
+                if self._forward_thread is None:
+                    return self._forward.run(inputs, cells)
+                return self._forward_thread.submit(self._forward.run, inputs, cells).result()
+            finally:
+                self._forward_lock.release()
 
-    @contextlib.contextmanager
-    def _letting_others_adapt(self) -> Generator[None]:
-        self._lock.release()
-        try:
-            yield
-        finally:
-            self._lock.acquire()
+    def _letting_others_adapt(self) -> contextlib.AbstractContextManager[None]:
+        return self._released
+
+    def _clock(self) -> float:
+        """It stops while this call waits for its turn, so that the wait counts as queueing."""
+        return time.perf_counter() - self._waited.seconds
+
+    def _unfinished(self) -> dict[Future[Any], set[bytes] | None]:
+        if self._running:
+            self._running = {job: held for job, held in self._running.items() if not job.done()}
+        return self._running
 
     def _after(self, episodes: Sequence[Array] | None, work: Callable[[], _T]) -> Future[_T]:
         """Starts work behind what is running on these episodes, or with None on any at all."""
-        if self._episodes is None:
-            return self._threads.submit(work)
-        keys = None if episodes is None else {key for e in episodes for key in e.ravel().tolist()}
-        self._running = {job: held for job, held in self._running.items() if not job.done()}
+        keys: set[bytes] | None = set()
+        if self._episodes is not None:
+            keys = None if episodes is None else {k for e in episodes for k in e.ravel().tolist()}
         earlier = [
             job
-            for job, held in self._running.items()
+            for job, held in self._unfinished().items()
             if keys is None or held is None or not keys.isdisjoint(held)
         ]
 

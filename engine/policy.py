@@ -1,5 +1,6 @@
 """A policy: episode state, adapters and a forward pass, behind the RuntimeModel contract."""
 
+import contextlib
 import time
 from collections.abc import Hashable, Sequence
 
@@ -55,7 +56,8 @@ class Policy(RuntimeModel):
 
     async def predict_group(self, requests: Sequence[PredictRequest]) -> list[Result]:
         num_rows = sum([request.steps.size for request in requests])
-        return await self._runner.run(lambda: self.answer(requests), num_rows)
+        inline = num_rows <= self._runner.inline_rows and self._may_inline(requests)
+        return await self._runner.run(lambda: self.answer(requests), num_rows, inline=inline)
 
     async def reset_adapter(self, episodes: Array) -> None:
         if (table := self._episodes) is not None:
@@ -107,6 +109,11 @@ class Policy(RuntimeModel):
         if self._episodes is not None:
             self._episodes.drop(episodes)
 
+    def _may_inline(self, requests: Sequence[PredictRequest]) -> bool:
+        """Earlier passes say nothing of what a large image will take, as any size may come."""
+        plan = self._plan
+        return not (plan and plan.has_cameras) or all(map(plan.has_small_images, requests))
+
     def _answer_together(self, requests: list[PredictRequest]) -> Sequence[Result]:
         batch = merge(requests)
         if len(requests) > 1 and self._episodes is not None and has_repeats(batch.episodes):
@@ -154,13 +161,16 @@ class Policy(RuntimeModel):
         return prediction
 
     def _pass(self, batch: PredictRequest, cells: Cells | None) -> Prediction:
-        start = time.perf_counter()
+        start = self._clock()
         gathered = self._plan and self._plan.gather(batch, cells)
+        if self._plan and gathered and self._plan.has_cameras:
+            with self._letting_others_adapt():
+                self._plan.prepare_images(gathered)
         inputs = self._plan.inputs(gathered) if self._plan and gathered else batch.observations
 
-        forward_start = time.perf_counter()
+        forward_start = self._clock()
         actions, faults, usage = self._infer(inputs, cells, gathered)
-        forward_s = time.perf_counter() - forward_start
+        forward_s = self._clock() - forward_start
 
         # Checked before the adapters, since clipping or an argmax would hide it.
         if (broken := non_finite_rows(actions)) is not None:
@@ -169,7 +179,7 @@ class Policy(RuntimeModel):
         if self._plan and gathered:
             outputs, actions = actions, self._plan.actions(actions, gathered)
             overflowed = None if actions is outputs else non_finite_rows(actions)
-        adapt_s = time.perf_counter() - start - forward_s
+        adapt_s = self._clock() - start - forward_s
 
         batch_rows = len(batch) if self._forward.batched else 1
         timing = Timing(0.0, adapt_s, forward_s, batch_rows)
@@ -181,6 +191,13 @@ class Policy(RuntimeModel):
 
     def _infer(self, inputs: Tensors, cells: Cells | None, batch: Batch | None) -> Outputs:
         return self._forward.run(inputs, cells)
+
+    def _clock(self) -> float:
+        return time.perf_counter()
+
+    def _letting_others_adapt(self) -> contextlib.AbstractContextManager[None]:
+        """Surrounds work that needs no episode's state, for a policy whose calls overlap."""
+        return contextlib.nullcontext()
 
 
 def _layout(observations: Tensors) -> Hashable:
