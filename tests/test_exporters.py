@@ -106,35 +106,6 @@ def test_attention_that_folds_the_batch_into_other_axes_is_batched(tmp_path):
     assert_as_alone(path, {"obs": [3, 4]})
 
 
-@pytest.mark.parametrize(
-    ("body", "reason"),
-    [
-        ("m = ReduceMean(obs)  actions = Sub(obs, m)", "differs from single runs"),
-        ("m = ReduceMax(obs)  s = Max(m, high)  actions = Div(obs, s)", "beside a row of large"),
-        ("actions = Softmax <axis = 0> (obs)", "don't give different values"),
-        (
-            "x = Concat <axis = 0> (obs, extra)  actions = ReduceMax <axes = [0]> (x)",
-            "is float32[1, 3]",
-        ),
-    ],
-)
-def test_a_graph_that_mixes_rows_is_served_row_by_row(tmp_path, body, reason):
-    text = f"(float[1, 3] obs) => (float[1, 3] actions) {{ {body} }}"
-    policy = assert_as_alone(
-        write(tmp_path / "m.onnx", text, extra=(1, 3), high=np.float32(100)),
-        {"obs": [3]},
-        batched=False,
-    )
-    assert reason in policy.spec.findings["batching"]
-
-
-def test_a_declared_batch_axis_is_proven_too(tmp_path):
-    text = (
-        "(float[N, 3] obs) => (float[N, 3] actions) { m = ReduceMax(obs)  actions = Sub(obs, m) }"
-    )
-    assert_as_alone(write(tmp_path / "m.onnx", text), {"obs": [3]}, batched=False)
-
-
 def test_a_heavy_model_with_external_weights_keeps_them_when_the_file_changes(tmp_path):
     text = """(float[1, 2100] obs) => (float[1, 2100] actions) {
         x = MatMul(obs, w)  actions = Add(x, b) }"""

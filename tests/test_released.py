@@ -45,12 +45,12 @@ def rollout(env, policy, out, *options):
     return json.loads((out / "summary.json").read_text())
 
 
-def test_all_but_kinfer_are_batched(zoo):
+def test_all_are_batched(zoo):
     listing = {
         model["alias"]: model
         for model in json.loads(motorpool("inspect", zoo.url, "--json"))["models"]
     }
-    assert [name for name in ACTIONS if not listing[name]["batched"]] == ["kinfer_gpr_walking"]
+    assert [name for name in ACTIONS if not listing[name]["batched"]] == []
     for declaration in KINFER_STATE.strip().splitlines():
         assert declaration in "\n".join(listing["kinfer_gpr_walking"]["notes"])
 
@@ -68,7 +68,7 @@ def test_lanes_agree_with_plain_onnx_runtime_at_batch_one(zoo, alias, transport)
             }
             expected = [a.act({key: v[i] for key, v in seen.items()}) for i, a in enumerate(alone)]
             np.testing.assert_array_equal(lanes.act(seen), expected)
-        assert lanes.last_reply.timing.batch_rows == (1 if "kinfer" in alias else 9)
+        assert lanes.last_reply.timing.batch_rows == 9
 
 
 def test_the_sampled_policy_agrees_in_distribution(zoo):

@@ -14,8 +14,7 @@ from .capture import CapturedSession
 from .device_session import DeviceSession
 from .device_state import READ, RESIDUE, WRITE, DevicePools, add_pools
 from .devices import Device
-from .graph import Graph
-from .lowering import drop_final_reshapes
+from .graph import Graph, with_outputs
 from .placement import check_agreement
 from .preparation import Prepared
 from .staging import DevicePixels, PinnedBuffers
@@ -56,10 +55,10 @@ class DevicePass:
             num_cells = max(num_cells, _CAPTURED_POOL_BYTES // max(cell_bytes, 1))
 
         self.session = DeviceSession(
-            tuned_model(graph, prepared.model, options),
+            tuned_model(graph, with_outputs(prepared.model, self._roles.outputs), options),
             tuned_device(device, options, self._ports, self._max_rows),
             untrusted=[port.name for port in prepared.ports],
-            extend=self._extend,
+            extend=self._add_pools,
             folder=graph.path.parent,
         )
         num_cells = max(num_cells, self._probes.count + sum(self._trials))
@@ -100,7 +99,7 @@ class DevicePass:
         """
         count = self._probes.count
         given, _ = self._probes.stacked(range(count))
-        self.pools.overwrite({port: given[port.name] for port in self._state})
+        self.pools.overwrite({p: given[p.name].reshape(count, *p.shape) for p in self._state})
         written, served = count, list[Tensors]()
         for size in self._trials:
             served.append(self.run(*self._probe(range(size), written), {}))
@@ -116,10 +115,9 @@ class DevicePass:
             for name, values in got.items()
         )
 
-    def _extend(self, model: ir.Model) -> None:
+    def _add_pools(self, model: ir.Model) -> None:
         if self._state:
             add_pools(model, self._state, self._roles.state, kept=self._actions)
-        drop_final_reshapes(model, self._actions)
 
     def _probe(self, rows: range, first_written: int) -> tuple[Tensors, Cells]:
         """A batch of probes. Each reads the cell with its number."""

@@ -63,13 +63,13 @@ def add_pools(
     graph, editor = model.graph, Editor(model.graph, "state")
     inputs, outputs = ({v.name: v for v in values} for values in (graph.inputs, graph.outputs))
     read, write = (ir.val(name, ir.DataType.INT64) for name in (READ, WRITE))
-    first_axis, residues = editor.constant([0]), list[ir.Value]()
+    residues: list[ir.Value] = []
     for port in ports:
         old, new = inputs[port.name], outputs[state[port.name]]
         pool = ir.val(_pool(port), old.dtype, ir.Shape(["cells", *port.shape]))
         rows = editor.op("Gather", pool, read)
-        laid = editor.op("Squeeze", editor.op("Transpose", rows, perm=_swap(port)), first_axis)
-        new_rows = editor.op("Transpose", editor.op("Unsqueeze", new, first_axis), perm=_swap(port))
+        laid = editor.reshape(rows, *port.for_rows(-1))
+        new_rows = editor.reshape(new, -1, *port.shape)
         old.replace_all_uses_with(laid, replace_graph_outputs=True)
         graph.inputs.remove(old)
         graph.inputs.append(pool)
@@ -91,11 +91,3 @@ def add_pools(
 
 def _pool(port: Port) -> str:
     return f"motorpool_pool_{port.name}"
-
-
-def _swap(port: Port) -> list[int]:
-    """The permutation of [cells, *shape] that trades the cells for the batch axis of size 1."""
-    order = list(range(len(port.shape) + 1))
-    if port.batch_axis is not None:
-        order[0], order[port.batch_axis + 1] = port.batch_axis + 1, 0
-    return order

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from .graph import without_weights
 
-_SHAPE_OPS = ("Shape", "Size")
+SHAPE_OPS = ("Shape", "Size")
 
 
 class Editor:
@@ -92,7 +92,7 @@ def computed_from(graph: ir.Graph, inputs: Iterable[ir.Value]) -> set[ir.Value]:
             a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH
         ]
         reads = [*node.inputs, *(v for body in bodies for n in body.all_nodes() for v in n.inputs)]
-        if node.op_type not in _SHAPE_OPS and not found.isdisjoint(reads):
+        if node.op_type not in SHAPE_OPS and not found.isdisjoint(reads):
             found.update(node.outputs)
             for body in bodies:
                 carried = body.inputs[node.op_type == "Loop" :]  # A loop's first is its counter.

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -46,25 +45,12 @@ class Port:
         return tuple(count if axis == self.batch_axis else n for axis, n in enumerate(self.shape))
 
     def from_rows(self, rows: Array) -> Array:
-        """Lays [rows, *row_shape] out for the graph. With no batch axis there must be one row."""
-        if self.batch_axis is None:
-            return rows.reshape(self.shape)
-        return np.ascontiguousarray(rows.transpose(self._order)) if self.batch_axis else rows
+        """Lays [rows, *row_shape] out for the graph. Unless its batch is first, it is one row."""
+        return rows if self.batch_axis == 0 else rows.reshape(self.shape)
 
-    def to_rows(self, values: Array) -> Array:
-        """Undoes `from_rows`."""
-        if self.batch_axis is None:
-            return values[None]
-        return values.transpose(self._inverse_order) if self.batch_axis else values
-
-    @cached_property
-    def _order(self) -> list[int]:
-        axis = self.batch_axis or 0
-        return [*range(1, axis + 1), 0, *range(axis + 1, len(self.shape))]
-
-    @cached_property
-    def _inverse_order(self) -> list[int]:
-        return np.argsort(self._order).tolist()
+    def batched(self) -> "Port":
+        """As a graph takes it once it is batched."""
+        return Port(self.name, (1, *self.row_shape), self.dtype, 0)
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,10 @@ ONNX Runtime runs any other op on the CPU, which costs two copies and a wait in 
 """
 
 import contextlib
-from collections.abc import Collection
 
 import onnx
 import onnx.version_converter
 import onnx_ir as ir
-from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from . import expansions, webgpu
 from .devices import Device
@@ -20,7 +18,6 @@ OPSET, _IR_VERSION = 21, 10
 """Both providers cover this one best. Opset 22 renumbered MaxPool, Elu, Sin and others only to add
 bfloat16, and their kernels haven't followed. Some old versions, as of Clip, have none either."""
 
-_RESHAPES = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 _ON_ANY_GPU: dict[str, Rule] = {
     "GroupNormalization": expansions.group_norm,  # ONNX Runtime would make 25 nodes of it.
 }
@@ -63,21 +60,6 @@ def lowered(model: onnx.ModelProto, device: Device) -> ir.Model:
     edited.ir_version = max(edited.ir_version, _IR_VERSION)
     restore_weights(edited, model)
     return edited
-
-
-def drop_final_reshapes(model: ir.Model, outputs: Collection[str]) -> None:
-    """For outputs that the host reshapes anyway. On the device each would be a copy, which WebGPU
-    leaves out when it replays a captured graph.
-    """
-    graph = model.graph
-    for index, output in enumerate([*graph.outputs]):
-        source = output
-        while (node := source.producer()) and node.op_type in _RESHAPES and output.name in outputs:
-            if not (before := node.inputs[0]) or not before.producer() or before.is_graph_output():
-                break
-            source = before
-        source.name, output.name, graph.outputs[index] = output.name, source.name, source
-    RemoveUnusedNodesPass()(model)
 
 
 def _has_renumbered_op(model: ir.Model) -> bool:

@@ -1,8 +1,7 @@
-"""Works out each input's shape for one row, and which of its axes may be the batch."""
+"""Works out each input's shape for one row, and which of its axes is the batch."""
 
 import re
 from collections.abc import Collection
-from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -30,15 +29,6 @@ def find_ports(graph: onnx.GraphProto, state: Collection[str], manifest: Manifes
     return ports
 
 
-def layouts(ports: list[Port], state: Collection[str]) -> list[list[Port]]:
-    """The ports as found and, where state such as [1, 1, 64] leaves it open, the other way."""
-    other = [
-        replace(port, batch_axis=0) if port.name in state and port.shape[:2] == (1, 1) else port
-        for port in ports
-    ]
-    return [ports] if other == ports else [ports, other]
-
-
 def _leads_with_batch(shape: list[int | str]) -> bool:
     return bool(shape) and (shape[0] == 1 or isinstance(shape[0], str))
 
@@ -55,7 +45,9 @@ def _state_axis(shape: list[int | str]) -> int | None:
 def _concrete(value: onnx.ValueInfoProto, axis: int | None, manifest: Manifest) -> tuple[int, ...]:
     row = [size for i, size in enumerate(dims(value)) if i != axis]
     declared = manifest.inputs[value.name].shape if value.name in manifest.inputs else None
-    sizes = declared or [size for size in row if isinstance(size, int)]
+    sizes = [size for size in row if isinstance(size, int)]
+    if declared and not (axis is None and len(sizes) == len(row) == len(declared) + 1):
+        sizes = declared  # Otherwise it may name one row of a file that is fixed at a batch of N.
     if len(sizes) != len(row) or any(
         isinstance(known, int) and known != size for known, size in zip(row, sizes, strict=True)
     ):

@@ -1,6 +1,5 @@
 """Takes an exported graph to one that can be served: batched, if that can be proven on the CPU."""
 
-import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,18 +10,19 @@ from ...adapters.manifest import Manifest
 from ...adapters.plan import Signature
 from ...core.errors import PolicyError
 from ...core.specs import Array, TensorSpec, describe
+from . import winograd
 from .conventions import Roles, default_inputs, ends_in_tanh, find_roles
 from .devices import CPU, pass_threads
-from .graph import Graph, Port, with_outputs
-from .ports import find_ports, layouts
-from .proof import Probes, UnprovenError
-from .rebatch import rewrites
+from .fixed_batch import for_one_row
+from .graph import Graph, Port, dims, real_inputs, with_outputs
+from .ports import find_ports
+from .proof import Probes, UnprovenError, before_choices
 from .sampling import samplers, seed_samplers
 from .session import Session, brief, explaining
+from .vmap import NoRuleError, vmap
 
 WINOGRAD = "motorpool.winograd"
 """A key of a model's metadata. With it, the CPU runs its convolutions by Winograd's method."""
-_MAX_REWRITES = 6
 
 
 @dataclass(frozen=True)
@@ -94,12 +94,34 @@ class _Preparation:
         self._model = seeded.model
         self._ports += seeded.ports
         self._conventions |= seeded.declarations
-        # The file itself is the reference, unless it samples and so could never be compared with.
-        original = (
-            self._load(self._model) if seeded.ports else Session(graph.path, CPU, threads=threads)
-        )
+        if one := self._for_one_row(manifest):
+            self._model, self._ports = one
+        scores = before_choices(self._model.graph)
+        if scores:
+            self._model = with_outputs(self._model, [*roles.outputs, *scores])
+        # The file itself is the reference wherever it takes and gives the same values.
+        if seeded.ports or one or scores:
+            original = self._load(self._model)
+        else:
+            original = Session(graph.path, CPU, threads=threads)
         count = 5 if graph.is_heavy else 21
-        self._probes = Probes(original, self._ports, roles.outputs, count=count)
+        self._probes = Probes(original, self._ports, [*roles.outputs, *scores], count=count)
+
+    def _for_one_row(self, manifest: Manifest) -> tuple[onnx.ModelProto, list[Port]] | None:
+        """For a file that is fixed at a batch of N, unless policy.toml takes all N as one row."""
+        declared = {name: tuple(v.shape) for name, v in manifest.inputs.items() if v.shape}
+        whole = any(declared.get(port.name) == port.row_shape for port in self._ports)
+        one = (
+            None if whole else for_one_row(self._model, self._ports, self._roles.state, self._load)
+        )
+        for port in one[1] if one else self._ports:
+            if declared.get(port.name, port.row_shape) != port.row_shape:
+                raise PolicyError(
+                    f"inputs.{port.name}.shape: one row of this input is {list(port.row_shape)}"
+                    + ", since the graph doesn't treat the entries of its first axis apart"
+                    * (not one)
+                )
+        return one
 
     def finish(self) -> tuple[Prepared, Session]:
         signature = self._signature()
@@ -126,30 +148,16 @@ class _Preparation:
             raise UnprovenError(
                 f"its {unseeded[0].op_type} can't be seeded, so no two runs compare"
             )
-        if lacking := [port.name for port in self._ports if port.batch_axis is None]:
-            raise UnprovenError(f"the input {lacking[0]!r} has no batch axis")
-        self._probes.check_telling([*self._roles.actions.values()])
-
-        failures: list[str] = []  # An exception's frames would keep the policy in a cycle.
-        for ports in layouts(self._ports, self._roles.state):
-            state_axes = {port.name: port.batch_axis or 0 for port in ports}
-            axes = dict.fromkeys(self._roles.outputs, 0)
-            axes |= {output: state_axes[name] for name, output in self._roles.state.items()}
-            for model in itertools.islice(rewrites(self._model, ports), _MAX_REWRITES):
-                try:
-                    model, tolerance = self._tuned(model)
-                    session = self._load(model)
-                    return (
-                        model,
-                        session,
-                        ports,
-                        self._probes.prove(session, ports, axes, tolerance),
-                    )
-                except UnprovenError as failure:
-                    failures.append(str(failure))
-                except Exception as error:
-                    failures.append(f"rewritten, it doesn't load: {brief(error)}")
-        raise UnprovenError(failures[0])
+        ports = [port.batched() for port in self._ports]
+        try:
+            model = vmap(self._model, {p.name: p.row_shape for p in ports}, self._trace)
+            model, tolerance = self._tuned(model)
+            session = self._load(model)
+        except NoRuleError as error:
+            raise UnprovenError(str(error)) from None
+        except Exception as error:
+            raise UnprovenError(f"batched, it doesn't load: {brief(error)}") from None
+        return model, session, ports, self._probes.prove(session, ports, tolerance)
 
     def _signature(self) -> Signature:
         roles, example = self._roles, self._probes.example
@@ -186,14 +194,23 @@ class _Preparation:
         """For the CPU, if it runs there; and how far its results may then be from the file's."""
         if not (self._for_cpu and any(entry.key == WINOGRAD for entry in model.metadata_props)):
             return model, CPU.tolerance
-        from . import winograd  # onnx-ir is slow to import.
-
         return winograd.rewritten(model), winograd.TOLERANCE
 
-    def _load(self, model: onnx.ModelProto) -> Session:
+    def _load(self, model: onnx.ModelProto, *, once: bool = False) -> Session:
         folder = self._graph.path.parent
-        return Session(model.SerializeToString(), CPU, threads=self._threads, folder=folder)
+        return Session(
+            model.SerializeToString(), CPU, threads=self._threads, folder=folder, once=once
+        )
+
+    def _trace(self, model: onnx.ModelProto) -> dict[str, Array]:
+        outputs = [value.name for value in model.graph.output]
+        return self._load(model, once=True).run(self._probes.valid_row, outputs)
 
     def _run_once(self, model: onnx.ModelProto) -> dict[str, Array]:
+        """On zeros, for any noise inputs too."""
         zeros = {port.name: np.zeros(port.shape, port.dtype) for port in self._ports}
-        return self._load(model).run(zeros, [value.name for value in model.graph.output])
+        for value in real_inputs(model.graph):
+            if value.name not in zeros:
+                dtype = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+                zeros[value.name] = np.zeros([*map(int, dims(value))], dtype)
+        return self._load(model, once=True).run(zeros, [value.name for value in model.graph.output])

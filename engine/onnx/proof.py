@@ -1,20 +1,40 @@
-"""Proves that a batched graph gives each row what the original gives it alone."""
+"""Checks that a batched graph gives each row what the original gives it alone.
+
+The rules that batched it keep rows apart by construction. This is the second line, against a wrong
+rule or a kernel that treats a batch otherwise.
+"""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
+import onnx
 
 from ...core.errors import PolicyError
+from ...core.rows import take
 from ...core.specs import Array, Tensors, describe
 from .graph import Port
 from .session import Session, brief
 
 # Large values saturate a network and small ones barely move it. Either can hide mixed rows.
 _SCALES = (1.0, 0.1, 3.0, 0.5, 10.0)
+_EXTREME = 1e6
+_CHOOSING_OPS = ("ArgMax", "ArgMin", "Hardmax", "TopK")
 
 
 class UnprovenError(Exception):
     """Says why batching couldn't be shown to be right."""
+
+
+class _Probe(NamedTuple):
+    inputs: Tensors
+    outputs: Tensors
+
+
+def before_choices(graph: onnx.GraphProto) -> list[str]:
+    """The scores that choices are made from. A choice would hide most of a difference in them."""
+    made = {name for node in graph.node if node.op_type != "Constant" for name in node.output}
+    return [n.input[0] for n in graph.node if n.op_type in _CHOOSING_OPS and n.input[0] in made]
 
 
 class Probes:
@@ -23,101 +43,95 @@ class Probes:
     def __init__(
         self, original: Session, ports: Sequence[Port], outputs: Sequence[str], *, count: int
     ) -> None:
-        self._inputs: list[dict[str, Array]] = []
-        self._outputs: list[dict[str, Array]] = []
-        rng, failure = np.random.default_rng(0), None
-        for index in range(count):
-            row = {port.name: _probe(port, index, rng) for port in ports}
-            try:
-                answer = original.run(row, outputs)
-            except Exception as error:  # Random values may be illegal, as an index for example.
-                failure = error
-            else:
-                self._inputs.append(row)
-                self._outputs.append({name: values.copy() for name, values in answer.items()})
-        if not self._outputs:
-            raise PolicyError(f"the model doesn't run: {failure}")
+        self._names, failures = [*dict.fromkeys(outputs)], list[str]()
+
+        def answered(*rows: Tensors) -> list[_Probe]:
+            probes: list[_Probe] = []
+            for row in rows:
+                try:
+                    answer = original.run(row, self._names)
+                except Exception as error:  # Random values may be illegal, as an index for example.
+                    failures.append(str(error))
+                else:
+                    probes.append(_Probe(row, {k: values.copy() for k, values in answer.items()}))
+            return probes
+
+        rng = np.random.default_rng(0)
+        rows = [{port.name: probe(port, index, rng) for port in ports} for index in range(count)]
+        self._ordinary = answered(*rows)
+        if not self._ordinary:
+            raise PolicyError(f"the model doesn't run: {failures[-1]}")
+        self._zeros = answered({name: np.zeros_like(values) for name, values in rows[0].items()})
+        self._extremes = answered(
+            {name: _extreme(v) for name, v in self._ordinary[-1].inputs.items()}
+        )
+
+    @property
+    def valid_row(self) -> Tensors:
+        """Inputs that the original takes."""
+        return self._ordinary[0].inputs
 
     @property
     def example(self) -> Mapping[str, Array]:
         """The outputs for one row."""
-        return self._outputs[0]
+        return self._ordinary[0].outputs
 
     @property
     def count(self) -> int:
-        return len(self._inputs)
+        return len(self._ordinary)
 
     def stacked(self, rows: Sequence[int]) -> tuple[Tensors, Tensors]:
         """These probes' inputs and outputs, each along a new first axis. Rows wrap around."""
         chosen = np.array(rows) % self.count
-        inputs, outputs = (
-            {name: np.stack([row[name] for row in side])[chosen] for name in side[0]}
-            for side in (self._inputs, self._outputs)
-        )
+        inputs, outputs = (take(_stack(side), chosen) for side in zip(*self._ordinary, strict=True))
         return inputs, outputs
 
-    def batch(self, ports: Sequence[Port], rows: Sequence[int]) -> dict[str, Array]:
-        """Inputs for a batch of these probes. Row numbers wrap around."""
-        chosen = [self._inputs[row % self.count] for row in rows]
-        if len(chosen) == 1:
-            return chosen[0]
-        return {
-            port.name: np.concatenate([row[port.name] for row in chosen], port.batch_axis or 0)
-            for port in ports
-        }
+    def batch(self, ports: Sequence[Port], rows: Sequence[int]) -> Tensors:
+        """Inputs for a batch of these probes."""
+        return _laid_out([self._ordinary[row % self.count] for row in rows], ports)
 
-    def prove(
-        self, batched: Session, ports: Sequence[Port], axes: Mapping[str, int], tolerance: float
-    ) -> float:
-        """The largest difference, as a share of its output's size. Raises UnprovenError.
-
-        `axes` gives each output's batch axis.
-        """
-        count, largest = self.count, 0.0
-        trials = [(range(count), False), (range(count - 1, -1, -2), False), ([count // 2], False)]
-        for rows, beside_outlier in (*trials, (range(count), True)):
-            inputs = self.batch(ports, [*rows, *[1] * beside_outlier])
-            if beside_outlier:
-                _make_last_row_an_outlier(inputs, ports)
+    def prove(self, batched: Session, ports: Sequence[Port], tolerance: float) -> float:
+        """The largest difference, as a share of its output's size. Raises UnprovenError."""
+        ordinary, largest = self._ordinary, 0.0
+        for groups in ([ordinary[::-2]], [ordinary[:1]], [ordinary, self._zeros, self._extremes]):
+            probes = [one for group in groups for one in group]
             try:
-                outputs = batched.run(inputs, [*axes])
+                outputs = batched.run(_laid_out(probes, ports), self._names)
             except Exception as error:
-                if beside_outlier:
-                    continue  # It may be an illegal value, which is no fault of the batching.
-                raise UnprovenError(f"it fails at batch {len(rows)}: {brief(error)}") from None
-            for name, axis in axes.items():
-                got = outputs[name]
-                if beside_outlier:
-                    got = got.reshape(count + 1, -1)[:-1] if axis == 0 else np.delete(got, -1, axis)
-                if (share := self._difference(name, got, axis, rows)) > tolerance:
-                    where = (
-                        "beside a row of large values"
-                        if beside_outlier
-                        else f"at batch {len(rows)}"
-                    )
-                    raise UnprovenError(
-                        f"{where}, {name!r} differs from single runs by {share:.2g} of its size"
-                    )
-                largest = max(largest, share)
+                raise UnprovenError(f"it fails at batch {len(probes)}: {brief(error)}") from None
+            start = 0
+            for group in filter(None, groups):
+                # Extremes magnify any rounding, so they are judged only where there is none.
+                if group is not self._extremes or not largest:
+                    rows = slice(start, start := start + len(group))
+                    largest = max(largest, _compare(outputs, len(probes), rows, group, tolerance))
         return largest
 
-    def check_telling(self, actions: Sequence[str]) -> None:
-        """Raises UnprovenError if the probes couldn't show rows being swapped."""
-        for name in actions:
-            finite = [row[name] for row in self._outputs if np.isfinite(row[name]).all()]
-            if len({values.tobytes() for values in finite}) < 2:
-                raise UnprovenError(f"random observations don't give different values of {name!r}")
 
-    def _difference(self, name: str, got: Array, axis: int, rows: Sequence[int]) -> float:
-        singles = [self._outputs[row][name] for row in rows]
-        if any(single.shape != singles[0].shape for single in singles):
-            raise UnprovenError(f"the shape of {name!r} depends on the observation")
-        expected = np.concatenate(singles, axis) if axis else np.stack(singles)
-        if got.size != expected.size:
+def _stack(rows: Sequence[Tensors]) -> Tensors:
+    return {name: np.stack([row[name] for row in rows]) for name in rows[0]}
+
+
+def _laid_out(probes: Sequence[_Probe], ports: Sequence[Port]) -> Tensors:
+    inputs = _stack([one.inputs for one in probes])
+    return {p.name: p.from_rows(inputs[p.name].reshape(len(probes), *p.row_shape)) for p in ports}
+
+
+def _compare(
+    outputs: Tensors, num_rows: int, rows: slice, probes: Sequence[_Probe], tolerance: float
+) -> float:
+    largest = 0.0
+    for name, expected in _stack([one.outputs for one in probes]).items():
+        if (got := outputs[name]).size != num_rows * expected[0].size:
             raise UnprovenError(
-                f"at batch {len(rows)}, {name!r} is {describe(got.dtype, got.shape)}"
+                f"at batch {num_rows}, {name!r} is {describe(got.dtype, got.shape)}"
             )
-        return difference(got, expected)
+        if (share := difference(got.reshape(num_rows, -1)[rows], expected)) > tolerance:
+            raise UnprovenError(
+                f"at batch {num_rows}, {name!r} differs from single runs by {share:.2g} of its size"
+            )
+        largest = max(largest, share)
+    return largest
 
 
 def difference(got: Array, expected: Array) -> float:
@@ -134,16 +148,15 @@ def difference(got: Array, expected: Array) -> float:
     return float(np.where(np.isnan(gaps), np.inf, gaps).max())
 
 
-def _make_last_row_an_outlier(inputs: Mapping[str, Array], ports: Sequence[Port]) -> None:
-    """Some graphs mix rows only past a threshold, as by clipping the whole batch's norm."""
-    for port in ports:
-        if port.dtype.kind == "f":
-            np.moveaxis(inputs[port.name], port.batch_axis or 0, 0)[-1:] *= min(
-                1e6, np.finfo(port.dtype).max / 100
-            )
+def _extreme(values: Array) -> Array:
+    """Some graphs would mix rows only past a threshold, as by clipping the whole batch's norm."""
+    if values.dtype.kind != "f":
+        return values
+    return np.asarray(values * min(_EXTREME, float(np.finfo(values.dtype).max) / 100), values.dtype)
 
 
-def _probe(port: Port, index: int, rng: np.random.Generator) -> Array:
+def probe(port: Port, index: int, rng: np.random.Generator) -> Array:
+    """Random values, of a kind and a scale that vary with the index."""
     if port.dtype.kind != "f":
         values = rng.integers(256 if port.dtype == np.uint8 else 2, size=port.shape)
     elif "mask" in port.name:

@@ -54,22 +54,32 @@ def seed_samplers(
     `run_once` gives a model's outputs for one row, which is how the noise's shapes are learnt.
     """
     model = copy(model)
-    chosen = {
-        index: node.input[0] if node.op_type in ("Bernoulli", "Multinomial") else node.output[0]
-        for index, node in enumerate(model.graph.node)
-        if node.op_type in _SAMPLERS and _attributes(node).get("sample_size", 1) == 1
-    }
-    seeded = Seeded(model, [], {})
-    values = run_once(with_outputs(model, chosen.values())) if chosen else {}
-    for number, (index, like) in reversed([*enumerate(chosen.items())]):
-        name, shape, dtype = f"motorpool_noise_{number}", values[like].shape, values[like].dtype
-        element = helper.np_dtype_to_tensor_dtype(dtype)
-        part, nodes = _replacement(model.graph.node[index], name, element)
-        del model.graph.node[index]
-        for node in reversed(nodes):
-            model.graph.node.insert(index, node)
-        model.graph.input.append(helper.make_tensor_value_info(name, element, shape))
-        seeded.ports.append(Port(name, shape, np.dtype(dtype), 0 if shape[:1] == (1,) else None))
+    graph, seeded = model.graph, Seeded(model, [], {})
+    chosen = [
+        n.output[0]
+        for n in graph.node
+        if n.op_type in _SAMPLERS and _attributes(n).get("sample_size", 1) == 1
+    ]
+    for number, output in enumerate(chosen):
+        index, node = next((i, n) for i, n in enumerate(graph.node) if output in n.output)
+        name, given = f"motorpool_noise_{number}", _attributes(node)
+        # No sampler is ever run: from opset 22 they have no kernel.
+        like = np.zeros(given.get("shape", ()), np.float32)
+        if node.input:
+            like = run_once(with_outputs(model, node.input))[node.input[0]]
+        element = helper.np_dtype_to_tensor_dtype(like.dtype)
+        if node.op_type.startswith("Random"):
+            element = given.get("dtype", element)
+        part, nodes = _replacement(node, name, element)
+        del graph.node[index]
+        for replacement in reversed(nodes):
+            graph.node.insert(index, replacement)
+        graph.input.append(helper.make_tensor_value_info(name, element, like.shape))
+        dtype, axis = (
+            helper.tensor_dtype_to_np_dtype(element),
+            0 if like.shape[:1] == (1,) else None,
+        )
+        seeded.ports.append(Port(name, like.shape, dtype, axis))
         seeded.declarations[name] = Input(parts=(part,))
     return seeded
 

@@ -26,13 +26,20 @@ class Session:
         threads: int = 1,
         folder: Path | None = None,
         weights: Mapping[str, Any] | None = None,
+        once: bool = False,
     ) -> None:
-        """A model given as bytes has its external weights in `folder`, or in `weights`."""
+        """A model given as bytes has its external weights in `folder`, or in `weights`.
+
+        One that is to run only `once` isn't optimised, which would take longer than the run.
+        """
         options = ort.SessionOptions()
         options.intra_op_num_threads = threads
         options.log_severity_level = 4  # Errors are raised as well as logged.
         # Idle threads would otherwise spin on cores that simulators need.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        if once:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+            options.add_session_config_entry("session.disable_prepacking", "1")
         if folder is not None:
             options.add_session_config_entry(
                 "session.model_external_initializers_file_folder_path", str(folder)

@@ -26,7 +26,7 @@ class HostPools:
         }
 
     def write(self, cells: Array, state: Mapping[str, Any]) -> Array:
-        rows = {port.name: port.to_rows(state[port.name]) for port in self._pools}
+        rows = {p.name: state[p.name].reshape(len(cells), *p.row_shape) for p in self._pools}
         for port, pool in self._pools.items():
             pool[cells] = rows[port.name]
         broken = non_finite_rows(rows)

@@ -85,6 +85,7 @@ def rewritten(model: onnx.ModelProto) -> onnx.ModelProto:
     rewriter = _Rewriter(edited.graph)
     for node in [*edited.graph]:
         rewriter.follow(node)
+    rewriter.finish()
     edited.graph.sort()
     RemoveUnusedNodesPass()(edited)
     return ir.to_proto(edited)
@@ -116,6 +117,13 @@ class _Rewriter(Editor):
             for index, twin in enumerate(twins):
                 if twin is not None:
                     node.replace_input_with(index, self._untile(twin))
+
+    def finish(self) -> None:
+        """The graph's outputs are plain maps too."""
+        for index, output in enumerate([*self.graph.outputs]):
+            if (twin := self._twins.get(output)) is not None:
+                plain = self.graph.outputs[index] = self._untile(twin)
+                plain.name, output.name = output.name, plain.name
 
     def _tile(self, x: ir.Value | None) -> _Tiled:
         assert x is not None

@@ -15,8 +15,6 @@ from .stand_in import calls
 
 pytestmark = pytest.mark.usefixtures("trusting")
 
-BATCHED = [name for name in kinds.RELEASED if name.values != ("kinfer_gpr_walking",)]
-
 
 def act(policy, count):
     request = kinds.first_step(policy, count)
@@ -36,7 +34,7 @@ def allocating():
     return model
 
 
-@pytest.mark.parametrize("name", ["mlp", "lstm", "camera", *BATCHED])
+@pytest.mark.parametrize("name", ["mlp", "lstm", "camera", *kinds.RELEASED])
 def test_every_graph_is_captured_at_load(name):
     with calls() as loading:
         policy = load_policy(kinds.source(name), device="cuda+graphs")

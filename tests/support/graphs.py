@@ -69,7 +69,7 @@ class Alone:
         if not isinstance(observation, dict):
             observation = {next(iter(self._shapes)): observation}
         feeds = {
-            k: np.reshape(v, self._shapes[k]).astype(np.float32) for k, v in observation.items()
+            k: np.array(v, np.float32).reshape(self._shapes[k]) for k, v in observation.items()
         }
         outputs = [self._action, *self._state.values()]
         action, *state = self._session.run(outputs, feeds | self._carried)

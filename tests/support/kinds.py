@@ -33,11 +33,11 @@ def _camera(folder):
 
 
 def _row_by_row(folder):
-    """Recurrent, and its sum over all axes would mix rows."""
+    """Recurrent. No rule batches a normalisation whose scale differs from row to row."""
     text = """(float[1, 4] obs, float[1, 4] h_in) => (float[1, 2] actions, float[1, 4] h_out) {
-        total = ReduceSum(obs)  a = Add(h_in, total)  b = Add(a, obs)  h_out = Tanh(b)
-        actions = MatMul(h_out, w) }"""
-    return graphs.write(folder / "policy.onnx", text, w=(4, 2))
+        scale = Reshape(obs, flat)  a = Add(h_in, obs)  b = LayerNormalization(a, scale)
+        h_out = Tanh(b)  actions = MatMul(h_out, w) }"""
+    return graphs.write(folder / "policy.onnx", text, w=(4, 2), flat=[4])
 
 
 def _imported(folder, **settings):
