@@ -3,16 +3,21 @@
 A peer gets the file as it was released, and loops over the rows. The limit gets it rebatched.
 """
 
+import functools
 import time
 from collections.abc import Iterator
 
+import numpy as np
+
 from motorpool.core.machine import usable_cpus
+from motorpool.driver import connect
 
 from . import field, models
+from .answers import check_close
 from .contest import Results, contest
-from .harness import Figure, production_server
+from .harness import Figure, interleaved, production_server, share
 from .running import Side
-from .sides import Load
+from .sides import TOKEN, Load
 
 CPUS = usable_cpus()
 LIMIT = Side(
@@ -42,6 +47,8 @@ def run() -> Iterator[Results | Figure]:
     yield from results.compare(ours[:1], [LIMIT], at_least=0.7)
     yield from results.compare(ours[1:], [LIMIT])
 
+    yield from _without_a_batch_axis()
+
     for name, model, of_limit in (("Go1", models.go1(), 0.8), ("G1 LSTM", models.g1_lstm(), 0.6)):
         results = contest(
             f"{models.LANES:,} lanes on {name}",
@@ -52,3 +59,25 @@ def run() -> Iterator[Results | Figure]:
         yield results
         yield from results.compare(ours, PEERS, at_least=4)
         yield from results.compare(ours, [LIMIT], at_least=of_limit)
+
+
+def _without_a_batch_axis() -> Iterator[Figure]:
+    seen = np.random.default_rng(0).standard_normal((1024, 48), np.float32)
+
+    def rate(address: str, alias: str) -> float:
+        with connect(address, model=alias, token=TOKEN) as policy, policy.lanes(len(seen)) as lanes:
+            answers.append(lanes.act(seen))
+            start = time.perf_counter()
+            for _ in range(200):
+                lanes.act(seen)
+            return 200 * len(seen) / (time.perf_counter() - start)
+
+    answers: list[np.ndarray] = []
+    with production_server(
+        f"bare={models.go1_on_a_vector()}", f"go1={models.go1().released}"
+    ) as server:
+        rates = interleaved(
+            {a: functools.partial(rate, server.address, a) for a in ("bare", "go1")}, 5
+        )
+    check_close(*answers[:2], "Go1 with no batch axis")
+    yield share("1,024 lanes on Go1 with no batch axis, of Go1", *rates.values(), "rows/s", 0.7)

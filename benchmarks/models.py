@@ -38,6 +38,25 @@ def go1() -> Model:
     return _with_answers(_rebatched("playground_go1"), LANES)
 
 
+def go1_on_a_vector() -> Path:
+    """As an export from one bare observation is: [48] to [12], by MatMul and Add."""
+    graph = (model := onnx.load(released.model("playground_go1"))).graph
+    for value in (*graph.input, *graph.output):
+        del value.type.tensor_type.shape.dim[0]
+    nodes = []
+    for node in graph.node:
+        if node.op_type == "Gemm":
+            (x, weights, bias), product = node.input, f"{node.output[0]}_product"
+            nodes.append(onnx.helper.make_node("MatMul", [x, weights], [product]))
+            nodes.append(onnx.helper.make_node("Add", [product, bias], node.output))
+        else:
+            nodes.append(onnx.helper.make_node(node.op_type, node.input, node.output))
+    del graph.node[:], graph.value_info[:]
+    graph.node.extend(nodes)
+    onnx.save(model, path := _FOLDER / "vector.onnx")
+    return path
+
+
 def g1_lstm() -> Model:
     return _with_answers(_rebatched("unitree_g1_lstm"), LANES)
 

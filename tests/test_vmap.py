@@ -63,7 +63,8 @@ def test_an_op_that_would_mix_rows_is_applied_to_each_apart(tmp_path, body, batc
 
 
 def test_inputs_with_no_batch_axis_are_batched(tmp_path):
-    text = """(float[6] obs, float gain, float[2, 2] h_in) => (float[4] actions, float[2, 2] h_out) {
+    text = """(float[6] obs, float gain, float[2, 2] h_in)
+        => (float[4] actions, float[2, 2] h_out) {
         x = MatMul(w, obs)  y = Mul(x, gain)  z = Reshape(y, square)  t = Transpose(h_in)
         h_out = Add(z, t)  actions = Reshape(h_out, flat) }"""
     path = write(tmp_path / "m.onnx", text, w=(4, 6), square=[2, 2], flat=[4])
@@ -92,7 +93,8 @@ def test_a_branch_on_a_value_runs_row_by_row_and_is_named(tmp_path):
 
 def test_a_scale_that_is_taken_from_the_data_is_never_taken_over_a_batch(tmp_path):
     text = """(float[N, 4] obs) => (int64[N] actions) {
-        x = Clip(obs, low, high)  y = MatMul(x, w)  actions = ArgMax <axis = 1, keepdims = 0> (y) }"""
+        x = Clip(obs, low, high)  y = MatMul(x, w)
+        actions = ArgMax <axis = 1, keepdims = 0> (y) }"""
     write(tmp_path / "f32.onnx", text, low=np.float32(-10), high=np.float32(10), w=(4, 5))
     quantize_dynamic(tmp_path / "f32.onnx", path := tmp_path / "int8.onnx")
     policy, session = load_policy(path), original(path)
@@ -105,7 +107,8 @@ def test_a_scale_that_is_taken_from_the_data_is_never_taken_over_a_batch(tmp_pat
 
 FIXED = {
     "plain": "actions = MatMul(obs, w)",
-    "constant shapes": "x = Reshape(obs, cube)  y = Softmax(x)  z = Reshape(y, flat)  actions = MatMul(z, w)",
+    "constant shapes": """x = Reshape(obs, cube)  y = Softmax(x)
+        z = Reshape(y, flat)  actions = MatMul(z, w)""",
     "a constant for each env": "x = Add(obs, same)  actions = MatMul(x, w)",
 }
 
@@ -128,7 +131,8 @@ def test_a_file_that_is_fixed_at_a_batch_of_n_takes_single_rows(tmp_path, name, 
 
 
 def test_its_state_is_each_rows_own(tmp_path):
-    text = """(float[4, 3] obs, float[1, 4, 4] h_in) => (float[4, 4] actions, float[1, 4, 4] h_out) {
+    text = """(float[4, 3] obs, float[1, 4, 4] h_in)
+        => (float[4, 4] actions, float[1, 4, 4] h_out) {
         x = Unsqueeze(obs, zero)  y, h_out = GRU <hidden_size = 4> (x, w, r, "", "", h_in)
         actions = Squeeze(h_out, zero) }"""
     session = original(
@@ -201,7 +205,8 @@ def test_a_half_precision_model_loads_without_a_warning(tmp_path):
 def test_samplers_are_seeded_at_any_opset_even_one_behind_another(tmp_path, opset):
     text = """(float[1, 3] obs) => (float[1, 3] actions) {
         a = RandomNormalLike(obs)  b = Add(obs, a)  c = RandomUniformLike(b)
-        d = RandomNormal <shape = [1, 3]> ()  p = Sigmoid(d)  e = Bernoulli(p)  actions = Sum(b, c, e) }"""
+        d = RandomNormal <shape = [1, 3]> ()  p = Sigmoid(d)  e = Bernoulli(p)
+        actions = Sum(b, c, e) }"""
     policy = load_policy(write(tmp_path / "m.onnx", text, opset=opset))
     assert (policy.spec.findings["batched"], policy.spec.reproducible) == (True, True)
     first, again = (act_in_lanes(policy, [np.zeros((2, 3))], seeds=[1, 2])[0] for _ in range(2))

@@ -162,7 +162,9 @@ def _resize(writer: Writer, node: ir.Node, x: Operand, *settings: Operand | None
     inputs = [writer.at(x, first), *writer.shared(node, settings)]
     axes = [axis % len(shape) for axis in given.get_ints("axes") or range(len(shape))]
     sizes = writer.numbers(node, settings[2]) if len(settings) > 2 else []
-    scales = given.get_floats("scales") or ([] if sizes else writer.numbers(node, settings[:2][-1]))
+    # Before opset 11 there is no `roi` in front of the scales, and before 9 they are an attribute.
+    factors = (*settings, None)[writer.opset >= 11]
+    scales = given.get_floats("scales") or ([] if sizes else writer.numbers(node, factors))
     if 0 in axes:
         writer.require(
             node,
