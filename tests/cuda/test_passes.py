@@ -46,7 +46,9 @@ def test_a_step_is_one_run_that_brings_back_only_its_results(name):
     assert not seen["allocate"]
     # Each input and, for state, the cells to read and to write. cuDNN's LSTM adds its lengths.
     num_inputs = len(policy.spec.findings["plan"]["inputs"])
-    assert num_inputs <= len(seen["upload"]) <= num_inputs + 3 * policy.spec.recurrent
+    # ACT's queries are the same for every row, and for such a product cuBLAS takes three tables.
+    more = 3 * (policy.spec.recurrent or name == "act")
+    assert num_inputs <= len(seen["upload"]) <= num_inputs + more
 
 
 def test_act_has_plain_convolutions_there():
