@@ -41,7 +41,7 @@ class DeviceForward(Forward):
             "graphs": device is not CPU and self.batched and not graph.is_heavy,
             "images": device.name == cuda.NAME,  # WebGPU has no 8-bit tensors.
             "pinned": device.name == cuda.NAME,
-            "tensorrt": not prepared.state,  # It needs a bound on each input's size, and pools grow.
+            "tensorrt": not prepared.state,  # It needs each input's largest size; pools grow.
         }
         self.options = frozenset(option for option in options if applies.get(option, True))
         self._device, self._ports, self._shapes = device, prepared.inputs, prepared.chunk_shapes
