@@ -13,7 +13,7 @@ from ...core.specs import Array
 from ..device_lock import DEVICE_LOCK
 from . import webgpu
 from .devices import CPU, Device
-from .editing import computed_from
+from .editing import computed_from, shape_arithmetic
 from .indices import OVERRUN, report_overruns
 from .lowering import lowered
 from .session import Session
@@ -48,6 +48,8 @@ class DeviceSession(Session):
         extend(edited)
         graph.sort()
         NameFixPass()(edited)  # A node's name is all that ONNX Runtime reports of its place.
+        if device.name == webgpu.NAME:
+            device = webgpu.keeping_on_cpu(device, (str(n.name) for n in shape_arithmetic(graph)))
         with DEVICE_LOCK.shared():
             super().__init__(ir.to_proto(edited).SerializeToString(), device, **options)
             DEVICE_LOCK.track(self.native._sess)  # pyright: ignore[reportPrivateUsage]

@@ -11,6 +11,9 @@ from numpy.typing import ArrayLike, DTypeLike
 from .graph import without_weights
 
 _SHAPE_OPS = ("Shape", "Size")
+_FILLING_OPS = ("ConstantOfShape", "Expand", "Range", "Tile")
+"""From sizes, these make tensors of any size."""
+_MAX_RANK = 8
 
 
 class Editor:
@@ -98,3 +101,19 @@ def computed_from(graph: ir.Graph, inputs: Iterable[ir.Value]) -> set[ir.Value]:
                 carried = body.inputs[node.op_type == "Loop" :]  # A loop's first is its counter.
                 found |= computed_from(body, [*found, *carried])
     return found
+
+
+def shape_arithmetic(graph: ir.Graph) -> list[ir.Node]:
+    """The nodes that work only on sizes and on a few constant numbers."""
+    sizes, nodes = set[ir.Value](), list[ir.Node]()
+    for node in graph.all_nodes():
+        others = [value for value in node.inputs if value and value not in sizes]
+        constants = [ir.convenience.get_const_tensor(value) for value in others]
+        if node.op_type in _SHAPE_OPS or (
+            node.op_type not in _FILLING_OPS
+            and not sizes.isdisjoint(node.inputs)
+            and all(tensor is not None and tensor.size <= _MAX_RANK for tensor in constants)
+        ):
+            sizes.update(node.outputs)
+            nodes.append(node)
+    return [node for node in nodes if node.op_type not in _SHAPE_OPS]

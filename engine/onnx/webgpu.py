@@ -4,7 +4,8 @@ import functools
 import importlib.util
 import os
 import threading
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import onnxruntime as ort
@@ -54,6 +55,12 @@ def start() -> Device:
                 f"Vulkan driver or, for a test, set {_ALLOW_SOFTWARE}=1"
             )
         return _started(adapter)[0]
+
+
+def keeping_on_cpu(device: Device, nodes: Iterable[str]) -> Device:
+    """Left alone, the provider works shapes out on the GPU, and then waits to read them back."""
+    names = {"forceCpuNodeNames": "\n".join(nodes)}
+    return replace(device, providers={PROVIDER: {**device.providers[PROVIDER], **names}})
 
 
 @functools.cache

@@ -1,8 +1,13 @@
 """Conformance and parity on a GPU provider: `make test-gpu`, or `make test-swiftshader`."""
 
+import contextlib
 import functools
 import os
+import tempfile
+from unittest import mock
 
+import onnx
+import onnxruntime
 import pytest
 
 from motorpool.engine import load_policy
@@ -32,9 +37,30 @@ def short_runs(device):
         yield
 
 
+@contextlib.contextmanager
+def copies_to_host():
+    """Gathers those that ONNX Runtime puts inside the graphs that are loaded on the device."""
+    copies, start = [], onnxruntime.InferenceSession
+
+    def start_and_look(model, options, providers, **others):
+        if providers and providers[0][0] == "CPUExecutionProvider":
+            return start(model, options, providers, **others)
+        with tempfile.NamedTemporaryFile(suffix=".onnx") as file:
+            options.optimized_model_filepath = file.name
+            session = start(model, options, providers, **others)
+            nodes = onnx.load(file.name, load_external_data=False).graph.node
+        copies.extend(node.input[0] for node in nodes if node.op_type == "MemcpyToHost")
+        return session
+
+    with mock.patch.object(onnxruntime, "InferenceSession", start_and_look):
+        yield copies
+
+
 @functools.cache
 def loaded(name, options=""):
     """Tests share these, since their episodes are their own."""
-    model = load_policy(kinds.source(name), device=DEVICE + options)
+    with copies_to_host() as copies:
+        model = load_policy(kinds.source(name), device=DEVICE + options)
+    assert not copies, "a pass leaves the device"
     assert (model.spec.findings["device"], model.spec.findings["cpu_nodes"]) == (DEVICE, [])
     return model

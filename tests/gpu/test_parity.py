@@ -15,7 +15,7 @@ from motorpool.engine.kv import Segments, Text
 from ..support import checkpoints, graphs, kinds, lowered
 from ..support.processes import motorpool
 from ..support.released import write_bundle
-from .conftest import ALL_LOSSLESS, DEVICE, LOSSLESS, loaded
+from .conftest import ALL_LOSSLESS, DEVICE, LOSSLESS, copies_to_host, loaded
 
 
 def assert_near(got, expected, tolerance):
@@ -58,8 +58,9 @@ def test_a_bundle_reproduces_its_pairs_and_the_cpu(name):
 
 @pytest.mark.parametrize("name", lowered.CASES)
 def test_an_op_that_a_provider_lacks_or_gets_wrong(tmp_path, name):
-    policy = load_policy(path := lowered.write(tmp_path, name), device=DEVICE)
-    assert policy.spec.findings["cpu_nodes"] == []
+    with copies_to_host() as copies:
+        policy = load_policy(path := lowered.write(tmp_path, name), device=DEVICE)
+    assert copies == policy.spec.findings["cpu_nodes"] == []
     assert_as_on_the_cpu(policy, path, counts=(3,))
 
 
