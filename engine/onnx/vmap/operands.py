@@ -181,7 +181,9 @@ class Writer(Editor):
 
     def with_rows(self, sizes: Sequence[int]) -> ir.Value:
         """A shape, known only at run time: these sizes, with the first multiplied by the rows."""
-        rows = self.op("Gather", self.op("Shape", self.graph.inputs[0]), self.constant([0]))
+        # WebGPU can't take the shape of an integer tensor without moving it to the host.
+        counted = min(self.graph.inputs, key=lambda value: value.dtype != ir.DataType.FLOAT)
+        rows = self.op("Gather", self.op("Shape", counted), self.constant([0]))
         if sizes[0] != 1:
             rows = self.op("Mul", rows, self.constant(sizes[:1]))
         return self.op("Concat", rows, self.constant(sizes[1:]), axis=0)
