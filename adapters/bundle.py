@@ -5,14 +5,16 @@ import json
 import re
 import shlex
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 
 from ..core.errors import PolicyError
+from .foreign import explain_folder
 from .manifest import MAX_MANIFEST_BYTES, Declarations, Manifest, read_manifest, read_text
+from .stamps import Stamps
 from .statistics import MAX_STATISTICS_BYTES, Statistics
 
 MANIFEST = "policy.toml"
@@ -41,6 +43,8 @@ class Bundle:
     manifest: Manifest
     on_disk: bool
     """False for a bare model, which is taken as a bundle that declares nothing."""
+    stamps: Stamps = field(default_factory=Stamps, compare=False)
+    """Of the files that have been read or hashed."""
 
     @classmethod
     def open(cls, path: Path) -> "Bundle":
@@ -49,10 +53,14 @@ class Bundle:
             if not (path / MANIFEST).exists():
                 models = ", ".join(str(model) for model in sorted(path.glob("*.onnx"))[:3])
                 hint = f"; to serve a bare model, name its file: {models}" * bool(models)
+                if not models and (kind := explain_folder(path)):
+                    hint = f": it is {kind}"
                 raise PolicyError(f"{path} has no {MANIFEST}{hint}")
             path /= MANIFEST
         if path.name == MANIFEST:
-            return cls(path.parent, read_manifest(path), on_disk=True)
+            stamps = Stamps()
+            stamps.take(path)
+            return cls(path.parent, read_manifest(path), on_disk=True, stamps=stamps)
         if path.suffix == ".toml":
             raise PolicyError(f"{path}: a bundle's declarations must be called {MANIFEST}")
         return cls(path.parent, Manifest(model=path.name), on_disk=False)
@@ -78,8 +86,10 @@ class Bundle:
         """The profile of the files as they are now. `model_files` are relative to the folder."""
         texts = [MANIFEST] * self.on_disk + [*filter(None, [self.manifest.statistics])]
         texts += sorted(path.name for path in self.folder.glob("*.py") if self.is_python)
+        binaries = [*model_files, *[PAIRS] * pairs]
+        self.stamps.take(*(self.folder / name for name in [*texts, *binaries]))
         files = {name: _hash_text(self.folder / name) for name in texts}
-        files |= {name: _hash(self.folder / name) for name in [*model_files, *[PAIRS] * pairs]}
+        files |= {name: _hash(self.folder / name) for name in binaries}
         return Profile(**msgspec.structs.asdict(self.manifest.profile), files=files)
 
     def checked_profile(self, model_files: Iterable[str]) -> Profile:

@@ -24,6 +24,7 @@ from .policy import Policy
 from .python import PythonForward
 
 if TYPE_CHECKING:
+    from .text.checkpoint import Checkpoint
     from .text.model import LanguageModel
 
 
@@ -45,6 +46,11 @@ def load_bundle(
     bundle: Bundle, device: DeviceChoice, *, check: bool = True
 ) -> tuple[Policy, Profile]:
     """With `check`, a bundle that differs from its recorded profile or pairs is refused."""
+    with bundle.stamps.unchanged():
+        return _load_bundle(bundle, device, check=check)
+
+
+def _load_bundle(bundle: Bundle, device: DeviceChoice, *, check: bool) -> tuple[Policy, Profile]:
     if bundle.manifest.decoder is not None:
         policy, profile = _kv_policy(bundle, device, check=check)
     else:
@@ -70,13 +76,21 @@ def load_bundle(
 
 def load_language_bundle(bundle: Bundle, device: DeviceChoice) -> "LanguageModel":
     """The language model alone, even where the bundle makes a policy of it."""
-    from .text.checkpoint import Checkpoint
     from .text.model import LanguageModel
 
-    checkpoint = Checkpoint.read(bundle.folder)
-    if not checkpoint.architecture.has_head:
-        raise PolicyError(f"the model in {bundle.folder} gives no logits, so it writes no text")
-    return LanguageModel(bundle, checkpoint, bundle.checked_profile(checkpoint.files), device)
+    with bundle.stamps.unchanged():
+        checkpoint = _checkpoint(bundle)
+        if not checkpoint.architecture.has_head:
+            raise PolicyError(f"the model in {bundle.folder} gives no logits, so it writes no text")
+        return LanguageModel(bundle, checkpoint, bundle.checked_profile(checkpoint.files), device)
+
+
+def _checkpoint(bundle: Bundle) -> "Checkpoint":
+    from .text.checkpoint import SMALL_FILES, WEIGHT_FILES, Checkpoint
+
+    folder = bundle.folder
+    bundle.stamps.take(*(folder / name for name in SMALL_FILES), *folder.glob(WEIGHT_FILES))
+    return Checkpoint.read(folder)
 
 
 def _forward(bundle: Bundle, device: DeviceChoice, *, check: bool) -> tuple[Forward, Profile]:
@@ -96,7 +110,7 @@ def _forward(bundle: Bundle, device: DeviceChoice, *, check: bool) -> tuple[Forw
     from .onnx.forward import OnnxForward
     from .onnx.graph import Graph
 
-    graph, folder = Graph.read(bundle.model_path), Path(bundle.manifest.model).parent
+    graph, folder = Graph.read(bundle.model_path, bundle.stamps), Path(bundle.manifest.model).parent
     profile = _profile(bundle, [(folder / name).as_posix() for name in graph.files], check=check)
     chosen, (_, options) = choose_device(device), parse_device(device)
     if chosen is CPU and "fp16" not in options:
@@ -109,10 +123,9 @@ def _forward(bundle: Bundle, device: DeviceChoice, *, check: bool) -> tuple[Forw
 
 def _kv_policy(bundle: Bundle, device: DeviceChoice, *, check: bool) -> tuple[Policy, Profile]:
     from .denoiser import DenoiserGraphs
-    from .text.checkpoint import Checkpoint
     from .vla.assembly import assemble
 
-    checkpoint, graphs = Checkpoint.read(bundle.folder), DenoiserGraphs.read(bundle)
+    checkpoint, graphs = _checkpoint(bundle), DenoiserGraphs.read(bundle)
     profile = _profile(bundle, [*checkpoint.files, *(graphs.files if graphs else [])], check=check)
     with _naming(bundle):
         describe = functools.partial(_spec, bundle, profile)

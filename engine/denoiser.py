@@ -43,9 +43,8 @@ class DenoiserGraphs:
     def read(cls, bundle: Bundle) -> Self | None:
         if (declared := bundle.manifest.denoiser) is None:
             return None
-        return cls(
-            declared, *map(Graph.read, (bundle.folder / declared.encoder, bundle.model_path))
-        )
+        paths = bundle.folder / declared.encoder, bundle.model_path
+        return cls(declared, *(Graph.read(path, bundle.stamps) for path in paths))
 
     @property
     def files(self) -> list[str]:
@@ -166,7 +165,7 @@ def _load(graph: Graph, device: Device) -> Session:
             device,
             untrusted=untrusted,
             threads=pass_threads(),
-            folder=graph.path.parent,
+            weight_files=graph.weight_files,
         )
 
 

@@ -26,7 +26,8 @@ class Weights:
         self._places: dict[str, tuple[Any, str]] = {}
         for path in paths:
             try:
-                file: Any = safetensors.safe_open(path, "numpy")
+                # By default it maps the file, and one that was then cut short would raise SIGBUS.
+                file: Any = safetensors.safe_open(path, "numpy", backend="pread")
             except Exception as error:
                 raise PolicyError(f"{path} can't be read as safetensors: {error}") from None
             for stored in file.keys():  # noqa: SIM118

@@ -60,7 +60,7 @@ class DevicePass:
             tuned_device(device, options, self._ports, self._max_rows),
             untrusted=[port.name for port in prepared.ports],
             extend=self._extend,
-            folder=graph.path.parent,
+            weight_files=graph.weight_files,
         )
         num_cells = max(num_cells, self._probes.count + sum(self._trials))
         self.pools = DevicePools(self._state, device, num_cells)

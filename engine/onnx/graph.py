@@ -1,7 +1,8 @@
 """An ONNX file in memory, and the walks over it that the rewrites share."""
 
 import math
-from collections.abc import Iterable, Iterator
+import mmap
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,18 +11,20 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx.inliner
-from onnx import external_data_helper as external
+from onnx.external_data_helper import uses_external_data
 
+from ...adapters.foreign import explain_file
+from ...adapters.stamps import Stamps
 from ...core.errors import PolicyError
 from ...core.specs import Array
 from ..loading import HEAVY_BYTES
+from . import external
 
 SMALL_TENSOR = 1024
 """Up to this many elements, a tensor may be a shape or a list of axes rather than weights."""
 
 MAX_INLINE_BYTES = 2**29
-"""Up to this size, external weights are read into memory. ONNX Runtime maps larger ones from disk,
-where overwriting the file would change a model that is running."""
+"""Up to this size, external weights are read into the model, where rewrites can see them."""
 
 
 @dataclass(frozen=True)
@@ -69,59 +72,58 @@ class Port:
 
 @dataclass(frozen=True)
 class Graph:
+    """Once it is read, it needs nothing more from its files."""
+
     path: Path
     model: onnx.ModelProto
     files: tuple[str, ...]
     """The model's file and its weights' files, relative to its folder."""
+    num_bytes: int
+    """Of those files."""
+    weight_files: Mapping[str, mmap.mmap]
+    """For the tensors that are still external, what each location holds. A Session needs it."""
 
     @classmethod
-    def read(cls, path: Path) -> "Graph":
-        try:
-            model = onnx.load(path, format="protobuf", load_external_data=False)
-            if not model.graph.output:
-                raise ValueError("it has no outputs")
-        except OSError as error:
-            raise PolicyError(f"{path} can't be read: {error.strerror}") from None
-        except Exception as error:
-            with path.open("rb") as file:
-                pointer = file.read(23) == b"version https://git-lfs"
-            why = "it is a Git LFS pointer; run `git lfs pull`" if pointer else error
-            if path.suffix in (".py", ".pt", ".pth", ".ckpt"):
-                why = "export it, or name a function that loads it, as module:factory"
-            raise PolicyError(f"{path} isn't an ONNX model: {why}") from None
-        if model.functions:
-            model = onnx.inliner.inline_local_functions(model)
-
-        outside = list(filter(external.uses_external_data, _tensors(model.graph)))
-        weights = dict.fromkeys(external.ExternalDataInfo(tensor).location for tensor in outside)
-        for name in weights:
-            if not (file := path.parent / name).is_file():
-                raise PolicyError(f"{path} keeps its weights in {name!r}, which isn't beside it")
-            if file.is_symlink() or file.stat().st_nlink > 1:
-                raise PolicyError(f"{file} is a link, which ONNX reads no weights through. Copy it")
-        graph = cls(path, model, (path.name, *weights))
-        fits = graph.num_bytes <= MAX_INLINE_BYTES
+    def read(cls, path: Path, stamps: Stamps | None = None) -> "Graph":
+        """Raises PolicyError. Each file is added to `stamps` before it is read."""
+        stamps = stamps or Stamps()
+        stamps.take(path)
+        model = _parse(path)
+        outside = list(filter(uses_external_data, _tensors(model.graph)))
+        files = (path.name, *external.weight_files(outside, path))
+        stamps.take(*(path.parent / name for name in files))
+        num_bytes = sum((path.parent / name).stat().st_size for name in files)
+        copies = {}
+        if num_bytes > MAX_INLINE_BYTES:
+            # ONNX Runtime takes only the outermost graph's initializers from a file in memory.
+            large = [t for t in model.graph.initializer if math.prod(t.dims) > SMALL_TENSOR]
+            copies = external.copy_privately(filter(uses_external_data, large), path)
         for tensor in outside:
-            if fits or math.prod(tensor.dims) <= SMALL_TENSOR:
-                _inline(tensor, path)
-        return graph
-
-    @property
-    def num_bytes(self) -> int:
-        return sum((self.path.parent / name).stat().st_size for name in self.files)
+            if copies.keys().isdisjoint(entry.value for entry in tensor.external_data):
+                external.inline(tensor, path)
+        return cls(path, model, files, num_bytes, copies)
 
     @property
     def is_heavy(self) -> bool:
         return self.num_bytes >= HEAVY_BYTES
 
 
-def _inline(tensor: onnx.TensorProto, path: Path) -> None:
+def _parse(path: Path) -> onnx.ModelProto:
     try:
-        external.load_external_data_for_tensor(tensor, str(path.parent))
-    except Exception as error:
-        raise PolicyError(f"{path}: its external weights can't be read: {error}") from None
-    tensor.data_location = onnx.TensorProto.DEFAULT
-    del tensor.external_data[:]
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+        if not model.graph.output:
+            raise ValueError("no outputs")
+    except OSError as error:
+        raise PolicyError(f"{path} can't be read: {error.strerror}") from None
+    except Exception:
+        unknown = (
+            "of no format known here. Export the policy to ONNX, or name a function that loads it, "
+            "as module:factory"
+        )
+        raise PolicyError(
+            f"{path} isn't an ONNX model: it is {explain_file(path) or unknown}"
+        ) from None
+    return onnx.inliner.inline_local_functions(model) if model.functions else model
 
 
 def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:

@@ -85,7 +85,7 @@ def prepare(graph: Graph, manifest: Manifest, *, for_cpu: bool) -> tuple[Prepare
 class _Preparation:
     def __init__(self, graph: Graph, manifest: Manifest, for_cpu: bool) -> None:
         self._graph, self._for_cpu = graph, for_cpu
-        self._threads = threads = pass_threads() if graph.is_heavy else 1
+        self._threads = pass_threads() if graph.is_heavy else 1
         self._roles = roles = find_roles(graph.model.graph, manifest)
         self._ports = find_ports(graph.model.graph, roles.state, manifest)
         self._conventions = default_inputs([p for p in self._ports if p.name not in roles.state])
@@ -95,9 +95,7 @@ class _Preparation:
         self._ports += seeded.ports
         self._conventions |= seeded.declarations
         # The file itself is the reference, unless it samples and so could never be compared with.
-        original = (
-            self._load(self._model) if seeded.ports else Session(graph.path, CPU, threads=threads)
-        )
+        original = self._load(self._model if seeded.ports else graph.model)
         count = 5 if graph.is_heavy else 21
         self._probes = Probes(original, self._ports, roles.outputs, count=count)
 
@@ -191,8 +189,8 @@ class _Preparation:
         return winograd.rewritten(model), winograd.TOLERANCE
 
     def _load(self, model: onnx.ModelProto) -> Session:
-        folder = self._graph.path.parent
-        return Session(model.SerializeToString(), CPU, threads=self._threads, folder=folder)
+        files = self._graph.weight_files
+        return Session(model.SerializeToString(), CPU, threads=self._threads, weight_files=files)
 
     def _run_once(self, model: onnx.ModelProto) -> dict[str, Array]:
         zeros = {port.name: np.zeros(port.shape, port.dtype) for port in self._ports}

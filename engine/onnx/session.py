@@ -1,8 +1,8 @@
 """A graph, loaded by ONNX Runtime as it is given."""
 
 import contextlib
+import mmap
 from collections.abc import Callable, Generator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,22 +20,29 @@ class Session:
 
     def __init__(
         self,
-        model: bytes | Path,
+        model: bytes,
         device: Device,
         *,
         threads: int = 1,
-        folder: Path | None = None,
+        weight_files: Mapping[str, mmap.mmap] | None = None,
         weights: Mapping[str, Any] | None = None,
     ) -> None:
-        """A model given as bytes has its external weights in `folder`, or in `weights`."""
+        """External weights are in `weight_files` by location, or in `weights` by tensor name."""
         options = ort.SessionOptions()
         options.intra_op_num_threads = threads
         options.log_severity_level = 4  # Errors are raised as well as logged.
         # Idle threads would otherwise spin on cores that simulators need.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        if folder is not None:
+        self._weight_files = (
+            weight_files  # ONNX Runtime reads them in place for as long as it runs.
+        )
+        if weight_files:
+            contents = [*weight_files.values()]
+            options.add_external_initializers_from_files_in_memory(
+                [*weight_files], contents, [*map(len, contents)]
+            )
             options.add_session_config_entry(
-                "session.model_external_initializers_file_folder_path", str(folder)
+                "session.use_external_initializer_file_buffers_directly", "1"
             )
         if weights is not None:
             values = [ort.OrtValue.ortvalue_from_numpy(array) for array in weights.values()]
