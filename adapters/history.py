@@ -30,9 +30,17 @@ class Window:
     """The last `length` values of a feature, `stride` steps apart."""
 
     def __init__(
-        self, size: int, dtype: np.dtype[Any], *, length: int, stride: int, repeat_first: bool
+        self,
+        size: int,
+        dtype: np.dtype[Any],
+        *,
+        length: int,
+        stride: int,
+        repeat_first: bool,
+        newest_first: bool,
     ) -> None:
-        self._stride, self._repeat_first = stride, repeat_first
+        self._repeat_first = repeat_first
+        self._shown = slice(None, None, -stride if newest_first else stride)
         self.reach = (length - 1) * stride
         """How many steps back it goes."""
         self._store = CellStore((self.reach + 1, size), dtype)
@@ -41,7 +49,7 @@ class Window:
     def advance(
         self, cells: Cells, steps: Array, now: Array, past: tuple[Array, Array] | None
     ) -> Array:
-        """Appends each row's frames, and returns its window as [rows, length * size], oldest first.
+        """Appends each row's frames, and returns its window as [rows, length * size].
 
         `now` is [rows, size]. `past` has the history rows' counts and their [n, size] values.
         """
@@ -54,7 +62,7 @@ class Window:
         if self._repeat_first and np.count_nonzero(steps) < len(steps):
             window[steps == 0] = now[steps == 0, None]
         self._store.write(cells, window)
-        return window[:, :: self._stride].reshape(len(window), -1)
+        return window[:, self._shown].reshape(len(window), -1)
 
     def _shifted(self, window: Array, counts: Array, past: Array) -> Array:
         """The last span - 1 frames of each row's old window followed by its history rows."""

@@ -13,13 +13,14 @@ from ..core.errors import InvalidInputError, TooLargeError
 from ..core.specs import Array
 
 MAX_PIXELS = 4096 * 4096
+_MODES = {1: "L", 2: "LA", 4: "RGBA"}
 
 
 class PixelTable(NamedTuple):
     """All that is left to do to a camera's 8-bit pixels."""
 
     levels: Array
-    """float32[3, 256]: each channel's value for each level."""
+    """float32[channels, 256]: each channel's value for each level."""
     planar: bool
 
 
@@ -52,6 +53,21 @@ def rgb_pixels(file: PIL.Image.Image, data: bytes) -> Array:
             if pixels.shape == room.shape:
                 return room
     return np.asarray(file if file.mode == "RGB" else file.convert("RGB"))
+
+
+def stored_pixels(file: PIL.Image.Image, count: int, name: str) -> Array:
+    """uint8[height, width, count] of a file with just that many channels.
+
+    They needn't be colors, so none is made up from the others, or left out.
+    """
+    if count not in _MODES:
+        raise InvalidInputError(f"{name}: no file holds {count} channels. Send a uint8 array")
+    if file.mode != _MODES[count]:
+        hint = '. To convert colors, declare model_channels = "gray"' * (count == 1)
+        raise InvalidInputError(
+            f"{name}: expected a file of mode {_MODES[count]}, got mode {file.mode}{hint}"
+        )
+    return np.atleast_3d(np.asarray(file))
 
 
 def check_num_pixels(num_pixels: int, name: str) -> None:

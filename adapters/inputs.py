@@ -9,12 +9,14 @@ from msgspec.structs import replace as replace_keys
 from ..core.episodes import Cells
 from ..core.errors import PolicyError
 from ..core.specs import Array, TensorSpec
+from . import channels
 from .chain import Chain
 from .history import Frames, Window
 from .manifest import ARITHMETIC, Input, Part, Stage
 from .parts import Feature, Sources, add_arithmetic
 
 MAX_WINDOW_VALUES = 2**26
+_HISTORY_OPTIONS = ("stride", "start", "order")
 
 
 @dataclass(slots=True, eq=False)
@@ -47,9 +49,11 @@ class _Piece:
                 length=stage.history,
                 stride=stage.stride,
                 repeat_first=stage.start == "repeat",
+                newest_first=stage.order == "newest_first",
             )
             self.text += f", history {stage.history} (stride {stage.stride}, start {stage.start})"
-        elif stray := stage.given("stride", "start"):
+            self.text += ", newest first" * (stage.order == "newest_first")
+        elif stray := stage.given(*_HISTORY_OPTIONS):
             raise PolicyError(f"{where}: {stray[0]} does nothing without history")
 
     def __call__(self, batch: Batch) -> Array:
@@ -68,6 +72,7 @@ class InputAdapter:
         where = f"inputs.{name}"
         self._dtype, self._shape = target.dtype, tuple(size or 1 for size in target.shape)
         parts = _with_sizes(declared.parts or (Part(source=name),), declared, self._shape)
+        parts = _with_channels(parts, declared, self._shape)
         whole = declared.given(*ARITHMETIC, "history")
         if whole and any(part.history > 1 for part in parts):
             raise PolicyError(f"{where}: with {whole[0]} here, history belongs here, not on parts")
@@ -85,11 +90,12 @@ class InputAdapter:
             features.append(sources.feature(part, place, read_as, remembered=remembered))
             self._pieces.append(_Piece(features[-1], part, target, place))
         self.described = [f"{piece.size}: {piece.text}" for piece in self._pieces]
-        if whole or declared.given("stride", "start"):
+        if whole or declared.given(*_HISTORY_OPTIONS):
             joined = _joined(features, declared, sources, where)
             self._pieces = [_Piece(joined, declared, target, where)]
             self.described.append(self._pieces[0].text)
         self._check_layout(where, parts, declared)
+        self._stacked = _stacked_channels(parts, declared, self._shape, where)
         self.history_bytes = sum(p.window.episode_bytes for p in self._pieces if p.window)
         self.reach = max((p.window.reach for p in self._pieces if p.window), default=0)
         (first, *others), remembers = features, self.history_bytes > 0
@@ -98,10 +104,21 @@ class InputAdapter:
 
     def __call__(self, batch: Batch) -> Array:
         values = [piece(batch) for piece in self._pieces]
+        if self._stacked:
+            return self._stack(values[0] if len(values) == 1 else np.concatenate(values, axis=1))
         if len(values) == 1:
             return np.ascontiguousarray(values[0], self._dtype).reshape(-1, *self._shape)
         joined = np.concatenate(values, axis=1, dtype=self._dtype, casting="unsafe")
         return joined.reshape(-1, *self._shape)
+
+    def _stack(self, values: Array) -> Array:
+        """From whole images, one after another, to their channels side by side in each pixel."""
+        ends = np.cumsum(self._stacked[:-1]) * math.prod(self._shape[:-1])
+        images = [
+            image.reshape(len(values), *self._shape[:-1], -1)
+            for image in np.split(values, ends, axis=1)
+        ]
+        return np.concatenate(images, axis=-1, dtype=self._dtype, casting="unsafe")
 
     def _check_layout(self, where: str, parts: tuple[Part, ...], declared: Input) -> None:
         sizes = [piece.size for piece in self._pieces]
@@ -121,7 +138,7 @@ class InputAdapter:
                 )
             if axes[0] % history:
                 raise PolicyError(
-                    f"{where}: history comes first, oldest to newest, but the model takes "
+                    f"{where}: history comes first, step by step, but the model takes "
                     f"{list(self._shape)}, whose first axis isn't {history} steps"
                 )
 
@@ -139,6 +156,41 @@ def _with_sizes(
     if history > 1:
         return (replace_keys(part, size=max(1, math.prod(shape) // history)),)
     return (replace_keys(part, shape=list(shape)),)
+
+
+def _with_channels(
+    parts: tuple[Part, ...], declared: Input, shape: tuple[int, ...]
+) -> tuple[Part, ...]:
+    """An image that is the only part needs no count of channels: it has a step's share."""
+
+    def settled(part: Part) -> Part:
+        if (image := part.image) is None:
+            return part
+        fitting = channels.fitting_count(image, shape, declared.history * part.history)
+        found = channels.settled(image, part.shape, fitting if len(parts) == 1 else None)
+        return replace_keys(part, image=replace_keys(image, channels=found))
+
+    return tuple(map(settled, parts))
+
+
+def _stacked_channels(
+    parts: tuple[Part, ...], declared: Input, shape: tuple[int, ...], where: str
+) -> list[int]:
+    """If several channels-last images share the input's last axis, how many channels each has."""
+    counts = declared.history * [
+        channels.model_count(part.image)
+        for part in parts
+        if part.image is not None and part.image.model_layout == "hwc"
+        for _ in range(part.history)
+    ]
+    if all(count == shape[-1] for count in counts):
+        return []
+    if sum(counts) != shape[-1] or math.prod(shape[:-3]) != 1:
+        raise PolicyError(
+            f"{where}: the hwc images have {' + '.join(map(str, counts))} channels, "
+            f"but the model's input is {list(shape)}"
+        )
+    return counts
 
 
 def _joined(features: list[Feature], declared: Input, sources: Sources, where: str) -> Feature:

@@ -50,8 +50,8 @@ class Rotation(Table, frozen=True, kw_only=True):
 
 
 class Image(Table, frozen=True, kw_only=True):
-    layout: Literal["hwc", "chw"] = "hwc"
-    channels: Literal["rgb", "bgr"] = "rgb"
+    layout: Literal["hwc", "chw", "hw"] = "hwc"
+    channels: Literal["rgb", "bgr", "rgba"] | Span | None = None
     flip: Literal["vertical", "horizontal"] | None = None
     rotate: Literal[0, 90, 180, 270] = 0
     crop: list[Pixels] | None = None
@@ -61,8 +61,8 @@ class Image(Table, frozen=True, kw_only=True):
     interpolation: Literal["bilinear", "bilinear_no_antialias", "bicubic", "lanczos", "nearest"] = (
         "bilinear"
     )
-    model_layout: Literal["hwc", "chw"]
-    model_channels: Literal["rgb", "bgr"] = "rgb"
+    model_layout: Literal["hwc", "chw", "hw"]
+    model_channels: Literal["rgb", "bgr", "gray"] | None = None
     range: tuple[float, float]
 
 
@@ -78,6 +78,7 @@ class Stage(Table, frozen=True, kw_only=True):
     history: Span = 1
     stride: Span = 1
     start: Literal["repeat", "zeros"] = "repeat"
+    order: Literal["oldest_first", "newest_first"] = "oldest_first"
 
 
 ARITHMETIC = ("subtract", "scale", "offset", "normalize", "clip")
@@ -293,6 +294,7 @@ def _check(table: Any, kind: type[Table], where: str) -> None:
                 msgspec.convert(value, wanted)
             except msgspec.ValidationError as error:
                 why = nearest(str(value), choices) if choices else f"{error}{quoting}"
+                why += ". Or give a number, from 1 to 1024" * (key == "channels")
                 raise ValueError(f"{place} can't be {str(value)[:60]!r}: {why}") from None
     if missing := [key for key, info in fields.items() if info.required and key not in table]:
         raise ValueError(f"{where or 'the top of the file'} needs {listed(missing)}")

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..core.errors import PolicyError, listed
 from ..core.specs import Array, TensorSpec
-from . import noise
+from . import channels, noise
 from .chain import Chain
 from .history import Frames
 from .manifest import ARITHMETIC, Part, Stage
@@ -132,7 +132,8 @@ class Sources:
             "size", "default", "slice", "reorder", "rotation", "pad_to", "round_to"
         ):
             raise PolicyError(f"{where}: {stray[0]} doesn't apply to an image")
-        key, per_channel = str(part.source), Chain(3, where, self.statistics)
+        key = str(part.source)
+        per_channel = Chain(channels.model_count(part.image), where, self.statistics)
         add_arithmetic(per_channel, part)
         if target.dtype.kind != "f" and (per_channel.described or part.image.range != (0, 255)):
             raise PolicyError(f"{where}: the model takes {target.dtype}, so set range = [0, 255]")

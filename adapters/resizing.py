@@ -1,4 +1,4 @@
-"""Resizes uint8[height, width, 3], with Pillow's exact result or without antialiasing.
+"""Resizes a uint8 plane, RGB or RGBA, with Pillow's exact result or without antialiasing.
 
 Each has a plain way, which defines the result, and a quick one. The quick ways lean on details that
 their libraries don't promise, so each must match the plain way for a size before it is used for it.
@@ -17,6 +17,7 @@ from ..core.specs import Array
 
 Size: TypeAlias = tuple[int, int]
 """Height and width."""
+Shape: TypeAlias = tuple[int, ...]
 Resize: TypeAlias = Callable[[Array], Array]
 
 FILTERS = {
@@ -47,29 +48,31 @@ cv2.setNumThreads(0)
 
 def resize(pixels: Array, size: Size, interpolation: str) -> Array:
     """From 0 to 255: uint8 for one of Pillow's filters, and else float32."""
-    return chosen_way(pixels.shape[:2], size, interpolation)(pixels)
+    return chosen_way(pixels.shape[:2], size, interpolation, pixels.shape[2:])(pixels)
 
 
 @functools.lru_cache(64)
-def chosen_way(source: Size, size: Size, interpolation: str) -> Resize:
+def chosen_way(source: Size, size: Size, interpolation: str, pixel: Shape = (3,)) -> Resize:
+    """`pixel` is the shape of one: (), (3,) or (4,)."""
     if interpolation in FILTERS:
-        return _like_pillow(source, size, FILTERS[interpolation])
-    return _without_antialiasing(source, size)
+        return _like_pillow(source, size, pixel, FILTERS[interpolation])
+    return _without_antialiasing(source, size, pixel)
 
 
-def _like_pillow(source: Size, size: Size, kind: PIL.Image.Resampling) -> Resize:
+def _like_pillow(source: Size, size: Size, pixel: Shape, kind: PIL.Image.Resampling) -> Resize:
     def plain(pixels: Array) -> Array:
         return np.asarray(PIL.Image.fromarray(pixels).resize((size[1], size[0]), kind))
 
     if (
         kind == PIL.Image.Resampling.NEAREST
+        or pixel == (4,)  # Pillow weights colors by their alpha.
         or source[1] == size[1]  # Pillow then skips its slower pass.
         or min(math.prod(source), math.prod(size)) < _MIN_WEIGHTED_PIXELS
         or max(source) > _MAX_QUICK_EDGE
         or max(source[0] / size[0], source[1] / size[1]) > _MAX_QUICK_SCALE
     ):
         return plain
-    quick, noise = WeightedSums(source, size, kind), _noise(source)
+    quick, noise = WeightedSums(source, size, kind), _noise((*source, *pixel))
     return quick if np.array_equal(quick(noise), plain(noise)) else plain
 
 
@@ -88,7 +91,7 @@ class WeightedSums:
         self._strip_rows = max(32, _STRIP_PIXELS // max(source[1], size[1]))
 
     def __call__(self, pixels: Array) -> Array:
-        narrow = np.empty((len(pixels), self._width, 3), np.uint8)
+        narrow = np.empty((len(pixels), self._width, *pixels.shape[2:]), np.uint8)
         for top in range(0, len(pixels), self._strip_rows):
             strip = slice(top, top + self._strip_rows)
             cv2.transpose(self._mix(self._across, cv2.transpose(pixels[strip])), narrow[strip])
@@ -100,7 +103,7 @@ class WeightedSums:
         sums >>= _WEIGHT_BITS
         if self._overshoots:
             sums.clip(0, 255, out=sums)
-        return sums.astype(np.uint8).reshape(len(sums), -1, 3)
+        return sums.astype(np.uint8).reshape(len(sums), -1, *rows.shape[2:])
 
 
 def _weights(before: int, after: int, kind: PIL.Image.Resampling) -> Any:
@@ -121,7 +124,7 @@ def _weights(before: int, after: int, kind: PIL.Image.Resampling) -> Any:
     return scipy.sparse.csr_array((response[rows, phases], (rows, columns)), (after, before))
 
 
-def _without_antialiasing(source: Size, size: Size) -> Resize:
+def _without_antialiasing(source: Size, size: Size, pixel: Shape) -> Resize:
     def plain(pixels: Array) -> Array:
         return _sampled(pixels, size)
 
@@ -132,10 +135,12 @@ def _without_antialiasing(source: Size, size: Size) -> Resize:
         return plain
     # Some builds of OpenCV round each sample's place to float32, which at 640 pixels is an error
     # of 0.006 levels. Stripes show the worst that a misplaced sample can do, along each axis.
-    probe = _noise(source)
+    probe = _noise((*source, *(pixel or (3,))))
     probe[..., 0] = np.arange(source[0])[:, None] % 2 * 255
     probe[..., 1] = np.arange(source[1]) % 2 * 255
-    return quick if np.abs(quick(probe) - plain(probe)).max() <= _MAX_OPENCV_ERROR else plain
+    probes = [probe] if pixel else cv2.split(probe)
+    error = max(np.abs(quick(probe) - plain(probe)).max() for probe in probes)
+    return quick if error <= _MAX_OPENCV_ERROR else plain
 
 
 def _sampled(pixels: Array, size: Size) -> Array:
@@ -144,11 +149,11 @@ def _sampled(pixels: Array, size: Size) -> Array:
         last = pixels.shape[axis] - 1
         places = ((np.arange(length) + 0.5) * (last + 1) / length - 0.5).clip(0, last)
         below = places.astype(np.int64)
-        share = (places - below).astype(np.float32).reshape(-1, *[1] * (2 - axis))
+        share = (places - below).astype(np.float32).reshape(-1, *[1] * (pixels.ndim - 1 - axis))
         above = np.minimum(below + 1, last)
         pixels = pixels.take(below, axis) * (1 - share) + pixels.take(above, axis) * share
     return pixels
 
 
-def _noise(size: Size) -> Array:
-    return np.random.default_rng(0).integers(256, size=(*size, 3), dtype=np.uint8)
+def _noise(shape: Shape) -> Array:
+    return np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)

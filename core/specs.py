@@ -14,7 +14,8 @@ from .errors import InvalidInputError
 
 Array: TypeAlias = NDArray[Any]
 Tensors: TypeAlias = Mapping[str, Array]
-ImageOrder: TypeAlias = Literal["hwc_rgb", "hwc_bgr", "chw_rgb", "chw_bgr"]
+ImageOrder: TypeAlias = Literal["hwc_rgb", "hwc_bgr", "chw_rgb", "chw_bgr", "hwc", "chw", "hw"]
+"""The axes of a raw image and, if it has three channels, their colors."""
 
 UNNAMED = ""
 """The key of an observation or action that is a bare array rather than a dict."""

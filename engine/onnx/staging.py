@@ -33,8 +33,8 @@ class DevicePixels:
 
     def __init__(self, table: PixelTable, port: Port, device: Device) -> None:
         """Raises PolicyError if the device disagrees with the CPU."""
-        graph = GraphBuilder("float32")
-        starts = graph.weight(np.arange(3) * 256, np.int32)
+        graph, channels = GraphBuilder("float32"), len(table.levels)
+        starts = graph.weight(np.arange(channels) * 256, np.int32)
         places = graph.op("Add", graph.cast("pixels", np.int32), starts)
         values = graph.op("Gather", graph.weight(table.levels.ravel()), places)
         if table.planar:
@@ -44,7 +44,7 @@ class DevicePixels:
             graph.session({"pixels": np.uint8}, ["values"], where, 1) for where in (device, CPU)
         )
         size = port.shape[-2:] if table.planar else port.shape[-3:-1]
-        pixels = np.random.default_rng(0).integers(256, size=(2, *size, 3), dtype=np.uint8)
+        pixels = np.random.default_rng(0).integers(256, size=(2, *size, channels), dtype=np.uint8)
         expected = plain.run({"pixels": pixels}, ["values"])["values"]
         check_agreement(device, f"the image {port.name!r}", device.download(self(pixels)), expected)
 
