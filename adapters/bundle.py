@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -67,7 +67,8 @@ class Bundle:
 
     @property
     def is_python(self) -> bool:
-        return self.on_disk and names_factory(self.manifest.model)
+        models = self.manifest.models
+        return self.on_disk and len(models) == 1 and names_factory(models[0])
 
     @property
     def is_language_model(self) -> bool:
@@ -75,8 +76,13 @@ class Bundle:
         return self.manifest.decoder is not None and not self.manifest.prompt
 
     @property
-    def model_path(self) -> Path:
-        return self.folder / self.manifest.model
+    def model_paths(self) -> list[Path]:
+        return [self.folder / name for name in self.manifest.models]
+
+    def files_of(self, beside: Sequence[Sequence[str]]) -> list[str]:
+        """Relative to the bundle's folder, from the names of the files beside each model."""
+        pairs = zip(self.manifest.models, beside, strict=True)
+        return [(Path(model).parent / name).as_posix() for model, names in pairs for name in names]
 
     def statistics(self) -> Statistics:
         name = self.manifest.statistics

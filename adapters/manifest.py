@@ -16,6 +16,7 @@ MAX_MANIFEST_BYTES = 2**20
 _MAX_JSON_BYTES = 2**28
 
 Numbers: TypeAlias = float | list[float]
+Names: TypeAlias = str | Annotated[list[str], Meta(min_length=1)]
 Count: TypeAlias = Annotated[int, Meta(ge=1, le=2**24)]
 Index: TypeAlias = Annotated[int, Meta(ge=0, le=2**24)]
 Span: TypeAlias = Annotated[int, Meta(ge=1, le=1024)]
@@ -203,7 +204,8 @@ class Denoiser(Table, frozen=True, kw_only=True):
 
 class Manifest(Table, frozen=True, kw_only=True):
     format: Literal[1] = 1
-    model: str
+    model: Names
+    links: dict[str, Names] = {}
     statistics: str | None = None
     horizon: Span | None = None
     ensemble: Annotated[float, Meta(ge=-1, le=1)] | None = None
@@ -216,6 +218,11 @@ class Manifest(Table, frozen=True, kw_only=True):
     guard: Guard | None = None
     denoiser: Denoiser | None = None
     profile: Declarations = Declarations()
+
+    @property
+    def models(self) -> list[str]:
+        """In the order that they run."""
+        return [self.model] if isinstance(self.model, str) else self.model
 
 
 _NEEDS = {"prompt": "decoder", "context": "prompt", "tokens": "prompt", "guard": "tokens"}
@@ -248,9 +255,21 @@ def read_manifest(path: Path) -> Manifest:
         document = tomllib.loads(read_text(path, max_bytes=MAX_MANIFEST_BYTES))
         _check(document, Manifest, "")
         _check_sections({key for key, value in document.items() if value != []})
-        return msgspec.convert(document, Manifest)
+        manifest = msgspec.convert(document, Manifest)
+        _check_models(manifest)
+        return manifest
     except (ValueError, RecursionError) as error:
         raise PolicyError(f"{path}: {error}") from None
+
+
+def _check_models(manifest: Manifest) -> None:
+    models = manifest.models
+    if len(models) == 1 and manifest.links:
+        raise ValueError("[links] does nothing unless model is a list of several files")
+    if len(models) > 1 and (sections := manifest.given("decoder", "denoiser")):
+        raise ValueError(f"with [{sections[0]}], model is one file")
+    if len(set(models)) < len(models):
+        raise ValueError("model lists a file twice. To run it twice, list a copy of it")
 
 
 def _check_sections(given: set[str]) -> None:

@@ -110,15 +110,22 @@ def _forward(bundle: Bundle, device: DeviceChoice, *, check: bool) -> tuple[Forw
     from .onnx.forward import OnnxForward
     from .onnx.graph import Graph
 
-    graph, folder = Graph.read(bundle.model_path, bundle.stamps), Path(bundle.manifest.model).parent
-    profile = _profile(bundle, [(folder / name).as_posix() for name in graph.files], check=check)
+    graphs = [Graph.read(path, bundle.stamps) for path in bundle.model_paths]
+    profile = _profile(bundle, bundle.files_of([graph.files for graph in graphs]), check=check)
+    graph, manifest = graphs[0], bundle.manifest
+    if len(graphs) > 1:
+        from .onnx.joining import join
+
+        with _naming(bundle):
+            graph, manifest = join(graphs, manifest)
+    del graphs  # Their weights would be held twice for the rest of the load.
     chosen, (_, options) = choose_device(device), parse_device(device)
     if chosen is CPU and "fp16" not in options:
-        return OnnxForward(graph, bundle.manifest, options), profile
+        return OnnxForward(graph, manifest, options), profile
 
     from .onnx.device_forward import DeviceForward
 
-    return DeviceForward(graph, bundle.manifest, chosen, options), profile
+    return DeviceForward(graph, manifest, chosen, options), profile
 
 
 def _kv_policy(bundle: Bundle, device: DeviceChoice, *, check: bool) -> tuple[Policy, Profile]:
@@ -138,7 +145,7 @@ def _spec(bundle: Bundle, profile: Profile, forward: Forward, plan: Plan) -> Mod
             f"+{min(lossy)} changes a policy's results, so it needs a bundle with recorded pairs "
             "to be checked against. `motorpool record` makes them"
         )
-    findings: dict[str, Any] = {**forward.findings, "source": bundle.manifest.model}
+    findings: dict[str, Any] = {**forward.findings, "source": " + ".join(bundle.manifest.models)}
     findings["options"] = sorted(forward.options)
     if not bundle.on_disk and (bundle.folder / MANIFEST).exists():
         ignored = f"The {MANIFEST} beside this model is not applied. To apply it, name its folder."
@@ -170,7 +177,7 @@ def _python_forward(bundle: Bundle) -> Forward:
     if all(declared.state is not None for declared in bundle.manifest.inputs.values()):
         raise PolicyError(f"{bundle.folder / MANIFEST}: a Python model needs its [inputs] declared")
     claim_modules(bundle.folder)
-    forward = PythonForward(_make(bundle.manifest.model, bundle.folder), bundle.manifest)
+    forward = PythonForward(_make(bundle.manifest.models[0], bundle.folder), bundle.manifest)
     forward.find_signature()
     return forward
 

@@ -43,7 +43,7 @@ class DenoiserGraphs:
     def read(cls, bundle: Bundle) -> Self | None:
         if (declared := bundle.manifest.denoiser) is None:
             return None
-        paths = bundle.folder / declared.encoder, bundle.model_path
+        paths = bundle.folder / declared.encoder, *bundle.model_paths
         return cls(declared, *(Graph.read(path, bundle.stamps) for path in paths))
 
     @property

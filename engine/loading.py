@@ -92,8 +92,11 @@ def is_light(source: str, device: DeviceChoice) -> bool:
 
     if is_gpu(device):
         return False
-    model = bundle.model_path
-    files = model.parent.glob(f"{glob.escape(model.name)}*")  # With policy.onnx.data, if any.
+    files = {  # With policy.onnx.data, if any.
+        file
+        for model in bundle.model_paths
+        for file in model.parent.glob(f"{glob.escape(model.name)}*")
+    }
     return sum(file.stat().st_size for file in files) < HEAVY_BYTES
 
 
