@@ -134,7 +134,7 @@ class Camera:
             f"{image.fit} to {list(image.resize or ())} ({image.interpolation})": image.resize,
         }
         return [
-            f"{self.spec.image} image" + f" of {self._raw_count} channels" * (self._raw_count != 3),
+            f"{self.spec.image} image" + f" {self.spec}" * (self._raw_count != 3),
             *(text for text, declared in optional.items() if declared),
             f"{made} in {list(image.range)}",
             *self._per_channel.described,

@@ -139,6 +139,17 @@ def test_an_encoders_other_output_is_never_the_action(pair):
     assert_same(load(pair), ROWS[:, :3], -2 * ROWS[:, :3])
 
 
+def test_an_encoders_names_dont_settle_the_policys_action(pair):
+    write(pair / "encoder.onnx", ENCODER.replace("history", "input"), w=(8, 3))
+    text = """(float[1, 3] latent) => (float[1, 3] p, float[1, 3] q) {
+        p = Abs(latent)  q = Neg(latent) }"""
+    write(pair / "policy.onnx", text)
+    with pytest.raises(PolicyError, match=r"\[action\]"):
+        load(pair)
+    encode = alone(pair, "encoder", "latent")
+    assert_same(load(pair, 'action.output = "q"'), ROWS, [-encode(row) for row in ROWS])
+
+
 def test_an_older_opset_keeps_its_meaning(pair):
     """Before opset 13, Softmax took all axes from the given one together."""
     text = """(float[1, 2, 4] x) => (float[1, 8] latent) {

@@ -91,9 +91,12 @@ class Wiring:
         )
         self.inputs += inputs.values()
         self.outputs += outputs.values()
-        # Only its state matters here, so any output will do for the action.
-        alone = Manifest(model=stem, action=Action(output=graph.output[0].name))
-        state = find_roles(graph, alone).state
+        # An earlier file has no action, so any output will do. The last must settle its own: some
+        # conventions go by the inputs' names, which in the joined graph may be another file's.
+        action = self._manifest.action
+        if file < self._last or self._named_outputs() != {None}:
+            action = Action(output=graph.output[0].name)
+        state = find_roles(graph, Manifest(model=stem, action=action)).state
         self._state |= {inputs[name]: outputs[output] for name, output in state.items()}
 
     def _declared_links(self) -> dict[End, list[End]]:
