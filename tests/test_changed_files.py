@@ -17,6 +17,7 @@ from motorpool.engine.onnx import graph
 from motorpool.engine.onnx.device_pass import DevicePass
 from motorpool.engine.onnx.devices import CPU
 from motorpool.engine.onnx.preparation import prepare
+from motorpool.engine.onnx.session import Session
 from motorpool.engine.text.checkpoint import Checkpoint
 
 from .support import checkpoints, graphs, kinds
@@ -59,14 +60,28 @@ def test_overwritten_emptied_or_deleted_weights_change_nothing(tmp_path, any_siz
         np.testing.assert_array_equal(play(policy, [np.int64(39)])[0], TABLE[39])
 
 
-def test_large_weights_are_not_held_in_the_processs_own_memory(tmp_path, monkeypatch):
+def test_large_weights_are_not_held_twice(tmp_path, monkeypatch):
     monkeypatch.setattr(graph, "MAX_INLINE_BYTES", 0)
     load_policy(lookup(tmp_path / "small"))  # Whatever is imported for it.
-    path = lookup(tmp_path / "large", np.ones((2**15, 2**10), np.float32))
+    text = "(float[1, 4096] obs) => (float[1, 8192] actions) { actions = MatMul(obs, w) }"
+    weights = np.ones((4096, 8192), np.float32)
+    path = externalize(graphs.write(tmp_path / "m.onnx", text, w=weights))
     before = psutil.Process().memory_info().rss
     policy = load_policy(path)
-    assert psutil.Process().memory_info().rss - before < 2**26
-    assert play(policy, [np.int64(30_000)])[0].sum() == 2**10
+    assert psutil.Process().memory_info().rss - before < 1.5 * weights.nbytes
+    assert play(policy, [np.ones(4096)])[0][-1] == 4096
+
+
+@pytest.mark.parametrize("location", ["m.onnx.data", "./m.onnx.data"])
+def test_the_reference_of_the_proof_maps_no_file_either(tmp_path, any_size, location):
+    model = onnx.load(path := lookup(tmp_path), load_external_data=False)
+    model.graph.initializer[0].external_data[0].value = location
+    path.write_bytes(model.SerializeToString())
+    saved, files = graph.Graph.read(path).as_saved()
+    reference = Session(saved, CPU, weight_files=files)
+    overwrite(tmp_path)
+    got = reference.run({"task": np.array([7])}, ["actions"])
+    np.testing.assert_array_equal(got["actions"], TABLE[7:8])
 
 
 def test_weights_in_a_branch_or_a_constant_are_kept_too(tmp_path, any_size):

@@ -8,6 +8,7 @@ import mmap
 import shutil
 import tempfile
 from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import quote
 
@@ -45,16 +46,23 @@ def inline(tensor: onnx.TensorProto, model: Path) -> None:
     del tensor.external_data[:]
 
 
-def copy_privately(tensors: Iterable[onnx.TensorProto], model: Path) -> dict[str, mmap.mmap]:
-    """Points the tensors at copies of their files, and returns each copy by its new location."""
-    copies: dict[str, mmap.mmap] = {}
+def copy_privately(
+    tensors: Iterable[onnx.TensorProto], model: Path
+) -> dict[str, Future[mmap.mmap]]:
+    """Points the tensors at copies of their files, and returns each copy by its new location.
+
+    The copies are made on a thread, while the caller hashes the same files.
+    """
+    copies: dict[str, Future[mmap.mmap]] = {}
+    thread = ThreadPoolExecutor(1, thread_name_prefix="weights")
     for tensor in tensors:
         entry = next(entry for entry in tensor.external_data if entry.key == "location")
         file = model.parent / entry.value
         # Graphs that are joined may each have a model.onnx.data, in folders of their own.
         entry.value = quote(str(file), safe="")
         if entry.value not in copies:
-            copies[entry.value] = _private_copy(file)
+            copies[entry.value] = thread.submit(_private_copy, file)
+    thread.shutdown(wait=False)
     return copies
 
 

@@ -3,6 +3,7 @@
 import math
 import mmap
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -72,7 +73,7 @@ class Port:
 
 @dataclass(frozen=True)
 class Graph:
-    """Once it is read, it needs nothing more from its files."""
+    """Once its `weight_files` are there, only `as_saved` reads the files that it came from."""
 
     path: Path
     model: onnx.ModelProto
@@ -80,8 +81,9 @@ class Graph:
     """The model's file and its weights' files, relative to its folder."""
     num_bytes: int
     """Of those files."""
-    weight_files: Mapping[str, mmap.mmap]
-    """For the tensors that are still external, what each location holds. A Session needs it."""
+    copies: Mapping[str, Future[mmap.mmap]]
+    is_joined: bool = False
+    """It was made of several models, so no file holds it."""
 
     @classmethod
     def read(cls, path: Path, stamps: Stamps | None = None) -> "Graph":
@@ -102,6 +104,20 @@ class Graph:
             if copies.keys().isdisjoint(entry.value for entry in tensor.external_data):
                 external.inline(tensor, path)
         return cls(path, model, files, num_bytes, copies)
+
+    @property
+    def weight_files(self) -> dict[str, mmap.mmap]:
+        """What each location holds, for the tensors that are still external. Raises PolicyError."""
+        return {location: copy.result() for location, copy in self.copies.items()}
+
+    def as_saved(self) -> tuple[bytes | Path, Mapping[str, bytes | mmap.mmap]]:
+        """A Session's model and weight files, for the reference that is run during the load.
+
+        ONNX Runtime loads a file several times faster than a model that holds its weights.
+        """
+        if self.copies or self.is_joined:
+            return self.model.SerializeToString(), self.weight_files
+        return self.path, {name: (self.path.parent / name).read_bytes() for name in self.files[1:]}
 
     @property
     def is_heavy(self) -> bool:

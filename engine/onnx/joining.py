@@ -31,7 +31,8 @@ def join(graphs: Sequence[Graph], manifest: Manifest) -> tuple[Graph, Manifest]:
         _joined(_at_one_opset(graphs), wiring),
         tuple(name for graph in graphs for name in graph.files),
         sum(graph.num_bytes for graph in graphs),
-        {name: data for graph in graphs for name, data in graph.weight_files.items()},
+        {location: copy for graph in graphs for location, copy in graph.copies.items()},
+        is_joined=True,
     )
     return joined, wiring.manifest()
 

@@ -95,7 +95,7 @@ class _Preparation:
         self._ports += seeded.ports
         self._conventions |= seeded.declarations
         # The file itself is the reference, unless it samples and so could never be compared with.
-        original = self._load(self._model if seeded.ports else graph.model)
+        original = self._load(self._model) if seeded.ports else self._load_as_saved()
         count = 5 if graph.is_heavy else 21
         self._probes = Probes(original, self._ports, roles.outputs, count=count)
 
@@ -191,6 +191,10 @@ class _Preparation:
     def _load(self, model: onnx.ModelProto) -> Session:
         files = self._graph.weight_files
         return Session(model.SerializeToString(), CPU, threads=self._threads, weight_files=files)
+
+    def _load_as_saved(self) -> Session:
+        model, files = self._graph.as_saved()
+        return Session(model, CPU, threads=self._threads, weight_files=files)
 
     def _run_once(self, model: onnx.ModelProto) -> dict[str, Array]:
         zeros = {port.name: np.zeros(port.shape, port.dtype) for port in self._ports}

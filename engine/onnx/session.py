@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 from collections.abc import Callable, Generator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,11 +21,11 @@ class Session:
 
     def __init__(
         self,
-        model: bytes,
+        model: bytes | Path,
         device: Device,
         *,
         threads: int = 1,
-        weight_files: Mapping[str, mmap.mmap] | None = None,
+        weight_files: Mapping[str, bytes | mmap.mmap] | None = None,
         weights: Mapping[str, Any] | None = None,
     ) -> None:
         """External weights are in `weight_files` by location, or in `weights` by tensor name."""
@@ -33,9 +34,7 @@ class Session:
         options.log_severity_level = 4  # Errors are raised as well as logged.
         # Idle threads would otherwise spin on cores that simulators need.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        self._weight_files = (
-            weight_files  # ONNX Runtime reads them in place for as long as it runs.
-        )
+        self._weight_files = weight_files  # ONNX Runtime goes on reading them in place.
         if weight_files:
             contents = [*weight_files.values()]
             options.add_external_initializers_from_files_in_memory(
@@ -57,6 +56,10 @@ class Session:
             providers = None
         self.device = device
         self.native = ort.InferenceSession(model, options, providers, enable_fallback=False)
+        for content in (weight_files or {}).values():
+            # Pages that were read only to be repacked would go on counting as this process's.
+            if isinstance(content, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+                content.madvise(mmap.MADV_DONTNEED)
         if wanted not in self.native.get_providers():
             raise PolicyError(
                 f"ONNX Runtime loaded the model without {wanted}; see its error above. "
