@@ -4,15 +4,17 @@ import hashlib
 import json
 import re
 import shlex
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 
 from ..core.errors import PolicyError
+from .foreign import explain_folder
 from .manifest import MAX_MANIFEST_BYTES, Declarations, Manifest, read_manifest, read_text
+from .stamps import Stamps
 from .statistics import MAX_STATISTICS_BYTES, Statistics
 
 MANIFEST = "policy.toml"
@@ -41,6 +43,8 @@ class Bundle:
     manifest: Manifest
     on_disk: bool
     """False for a bare model, which is taken as a bundle that declares nothing."""
+    stamps: Stamps = field(default_factory=Stamps, compare=False)
+    """Of the files that have been read or hashed."""
 
     @classmethod
     def open(cls, path: Path) -> "Bundle":
@@ -49,17 +53,22 @@ class Bundle:
             if not (path / MANIFEST).exists():
                 models = ", ".join(str(model) for model in sorted(path.glob("*.onnx"))[:3])
                 hint = f"; to serve a bare model, name its file: {models}" * bool(models)
+                if not models and (kind := explain_folder(path)):
+                    hint = f": it is {kind}"
                 raise PolicyError(f"{path} has no {MANIFEST}{hint}")
             path /= MANIFEST
         if path.name == MANIFEST:
-            return cls(path.parent, read_manifest(path), on_disk=True)
+            stamps = Stamps()
+            stamps.take(path)
+            return cls(path.parent, read_manifest(path), on_disk=True, stamps=stamps)
         if path.suffix == ".toml":
             raise PolicyError(f"{path}: a bundle's declarations must be called {MANIFEST}")
         return cls(path.parent, Manifest(model=path.name), on_disk=False)
 
     @property
     def is_python(self) -> bool:
-        return self.on_disk and names_factory(self.manifest.model)
+        models = self.manifest.models
+        return self.on_disk and len(models) == 1 and names_factory(models[0])
 
     @property
     def is_language_model(self) -> bool:
@@ -67,8 +76,13 @@ class Bundle:
         return self.manifest.decoder is not None and not self.manifest.prompt
 
     @property
-    def model_path(self) -> Path:
-        return self.folder / self.manifest.model
+    def model_paths(self) -> list[Path]:
+        return [self.folder / name for name in self.manifest.models]
+
+    def files_of(self, beside: Sequence[Sequence[str]]) -> list[str]:
+        """Relative to the bundle's folder, from the names of the files beside each model."""
+        pairs = zip(self.manifest.models, beside, strict=True)
+        return [(Path(model).parent / name).as_posix() for model, names in pairs for name in names]
 
     def statistics(self) -> Statistics:
         name = self.manifest.statistics
@@ -78,8 +92,10 @@ class Bundle:
         """The profile of the files as they are now. `model_files` are relative to the folder."""
         texts = [MANIFEST] * self.on_disk + [*filter(None, [self.manifest.statistics])]
         texts += sorted(path.name for path in self.folder.glob("*.py") if self.is_python)
+        binaries = [*model_files, *[PAIRS] * pairs]
+        self.stamps.take(*(self.folder / name for name in [*texts, *binaries]))
         files = {name: _hash_text(self.folder / name) for name in texts}
-        files |= {name: _hash(self.folder / name) for name in [*model_files, *[PAIRS] * pairs]}
+        files |= {name: _hash(self.folder / name) for name in binaries}
         return Profile(**msgspec.structs.asdict(self.manifest.profile), files=files)
 
     def checked_profile(self, model_files: Iterable[str]) -> Profile:

@@ -16,6 +16,7 @@ MAX_MANIFEST_BYTES = 2**20
 _MAX_JSON_BYTES = 2**28
 
 Numbers: TypeAlias = float | list[float]
+Names: TypeAlias = str | Annotated[list[str], Meta(min_length=1)]
 Count: TypeAlias = Annotated[int, Meta(ge=1, le=2**24)]
 Index: TypeAlias = Annotated[int, Meta(ge=0, le=2**24)]
 Span: TypeAlias = Annotated[int, Meta(ge=1, le=1024)]
@@ -50,8 +51,8 @@ class Rotation(Table, frozen=True, kw_only=True):
 
 
 class Image(Table, frozen=True, kw_only=True):
-    layout: Literal["hwc", "chw"] = "hwc"
-    channels: Literal["rgb", "bgr"] = "rgb"
+    layout: Literal["hwc", "chw", "hw"] = "hwc"
+    channels: Literal["rgb", "bgr", "rgba"] | Span | None = None
     flip: Literal["vertical", "horizontal"] | None = None
     rotate: Literal[0, 90, 180, 270] = 0
     crop: list[Pixels] | None = None
@@ -61,8 +62,8 @@ class Image(Table, frozen=True, kw_only=True):
     interpolation: Literal["bilinear", "bilinear_no_antialias", "bicubic", "lanczos", "nearest"] = (
         "bilinear"
     )
-    model_layout: Literal["hwc", "chw"]
-    model_channels: Literal["rgb", "bgr"] = "rgb"
+    model_layout: Literal["hwc", "chw", "hw"]
+    model_channels: Literal["rgb", "bgr", "gray"] | None = None
     range: tuple[float, float]
 
 
@@ -78,6 +79,7 @@ class Stage(Table, frozen=True, kw_only=True):
     history: Span = 1
     stride: Span = 1
     start: Literal["repeat", "zeros"] = "repeat"
+    order: Literal["oldest_first", "newest_first"] = "oldest_first"
 
 
 ARITHMETIC = ("subtract", "scale", "offset", "normalize", "clip")
@@ -202,7 +204,8 @@ class Denoiser(Table, frozen=True, kw_only=True):
 
 class Manifest(Table, frozen=True, kw_only=True):
     format: Literal[1] = 1
-    model: str
+    model: Names
+    links: dict[str, Names] = {}
     statistics: str | None = None
     horizon: Span | None = None
     ensemble: Annotated[float, Meta(ge=-1, le=1)] | None = None
@@ -215,6 +218,11 @@ class Manifest(Table, frozen=True, kw_only=True):
     guard: Guard | None = None
     denoiser: Denoiser | None = None
     profile: Declarations = Declarations()
+
+    @property
+    def models(self) -> list[str]:
+        """In the order that they run."""
+        return [self.model] if isinstance(self.model, str) else self.model
 
 
 _NEEDS = {"prompt": "decoder", "context": "prompt", "tokens": "prompt", "guard": "tokens"}
@@ -247,9 +255,21 @@ def read_manifest(path: Path) -> Manifest:
         document = tomllib.loads(read_text(path, max_bytes=MAX_MANIFEST_BYTES))
         _check(document, Manifest, "")
         _check_sections({key for key, value in document.items() if value != []})
-        return msgspec.convert(document, Manifest)
+        manifest = msgspec.convert(document, Manifest)
+        _check_models(manifest)
+        return manifest
     except (ValueError, RecursionError) as error:
         raise PolicyError(f"{path}: {error}") from None
+
+
+def _check_models(manifest: Manifest) -> None:
+    models = manifest.models
+    if len(models) == 1 and manifest.links:
+        raise ValueError("[links] does nothing unless model is a list of several files")
+    if len(models) > 1 and (sections := manifest.given("decoder", "denoiser")):
+        raise ValueError(f"with [{sections[0]}], model is one file")
+    if len(set(models)) < len(models):
+        raise ValueError("model lists a file twice. To run it twice, list a copy of it")
 
 
 def _check_sections(given: set[str]) -> None:
@@ -293,6 +313,7 @@ def _check(table: Any, kind: type[Table], where: str) -> None:
                 msgspec.convert(value, wanted)
             except msgspec.ValidationError as error:
                 why = nearest(str(value), choices) if choices else f"{error}{quoting}"
+                why += ". Or give a number, from 1 to 1024" * (key == "channels")
                 raise ValueError(f"{place} can't be {str(value)[:60]!r}: {why}") from None
     if missing := [key for key, info in fields.items() if info.required and key not in table]:
         raise ValueError(f"{where or 'the top of the file'} needs {listed(missing)}")

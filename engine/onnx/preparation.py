@@ -1,5 +1,6 @@
 """Takes an exported graph to one that can be served: batched, if that can be proven on the CPU."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ from . import winograd
 from .conventions import Roles, default_inputs, ends_in_tanh, find_roles
 from .devices import CPU, pass_threads
 from .fixed_batch import for_one_row
-from .graph import Graph, Port, dims, real_inputs, with_outputs
+from .graph import SMALL_TENSOR, Graph, Port, dims, real_inputs, with_outputs
 from .ports import find_ports
 from .proof import Probes, UnprovenError, before_choices
 from .sampling import samplers, seed_samplers
@@ -85,7 +86,7 @@ def prepare(graph: Graph, manifest: Manifest, *, for_cpu: bool) -> tuple[Prepare
 class _Preparation:
     def __init__(self, graph: Graph, manifest: Manifest, for_cpu: bool) -> None:
         self._graph, self._for_cpu = graph, for_cpu
-        self._threads = threads = pass_threads() if graph.is_heavy else 1
+        self._threads = pass_threads() if graph.is_heavy else 1
         self._roles = roles = find_roles(graph.model.graph, manifest)
         self._ports = find_ports(graph.model.graph, roles.state, manifest)
         self._conventions = default_inputs([p for p in self._ports if p.name not in roles.state])
@@ -100,10 +101,9 @@ class _Preparation:
         if scores:
             self._model = with_outputs(self._model, [*roles.outputs, *scores])
         # The file itself is the reference wherever it takes and gives the same values.
-        if seeded.ports or one or scores:
-            original = self._load(self._model)
-        else:
-            original = Session(graph.path, CPU, threads=threads)
+        original = (
+            self._load(self._model) if seeded.ports or one or scores else self._load_as_saved()
+        )
         count = 5 if graph.is_heavy else 21
         self._probes = Probes(original, self._ports, [*roles.outputs, *scores], count=count)
 
@@ -197,14 +197,30 @@ class _Preparation:
         return winograd.rewritten(model), winograd.TOLERANCE
 
     def _load(self, model: onnx.ModelProto, *, once: bool = False) -> Session:
-        folder = self._graph.path.parent
+        files = self._graph.weight_files
         return Session(
-            model.SerializeToString(), CPU, threads=self._threads, folder=folder, once=once
+            model.SerializeToString(), CPU, threads=self._threads, weight_files=files, once=once
         )
 
+    def _load_as_saved(self) -> Session:
+        model, files = self._graph.as_saved()
+        return Session(model, CPU, threads=self._threads, weight_files=files)
+
     def _trace(self, model: onnx.ModelProto) -> dict[str, Array]:
-        outputs = [value.name for value in model.graph.output]
-        return self._load(model, once=True).run(self._probes.valid_row, outputs)
+        """It uses the model up. Weights go in as inputs, which spares several copies of them."""
+        graph, feeds = model.graph, dict(self._probes.valid_row)
+        for index, tensor in reversed([*enumerate(graph.initializer)]):
+            if (
+                tensor.data_type == tensor.FLOAT
+                and math.prod(tensor.dims) > SMALL_TENSOR
+                and tensor.data_location != tensor.EXTERNAL
+            ):
+                feeds[tensor.name] = onnx.numpy_helper.to_array(tensor)
+                graph.input.append(
+                    onnx.helper.make_tensor_value_info(tensor.name, tensor.FLOAT, None)
+                )
+                del graph.initializer[index]
+        return self._load(model, once=True).run(feeds, [value.name for value in graph.output])
 
     def _run_once(self, model: onnx.ModelProto) -> dict[str, Array]:
         """On zeros, for any noise inputs too."""

@@ -1,6 +1,7 @@
 """A graph, loaded by ONNX Runtime as it is given."""
 
 import contextlib
+import mmap
 from collections.abc import Callable, Generator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,13 +25,13 @@ class Session:
         device: Device,
         *,
         threads: int = 1,
-        folder: Path | None = None,
+        weight_files: Mapping[str, bytes | mmap.mmap] | None = None,
         weights: Mapping[str, Any] | None = None,
         once: bool = False,
     ) -> None:
-        """A model given as bytes has its external weights in `folder`, or in `weights`.
+        """External weights are in `weight_files` by location, or in `weights` by tensor name.
 
-        One that is to run only `once` isn't optimised, which would take longer than the run.
+        A graph that is to run only `once` isn't optimised, which would take longer than the run.
         """
         options = ort.SessionOptions()
         options.intra_op_num_threads = threads
@@ -40,9 +41,14 @@ class Session:
         if once:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
             options.add_session_config_entry("session.disable_prepacking", "1")
-        if folder is not None:
+        self._weight_files = weight_files  # ONNX Runtime goes on reading them in place.
+        if weight_files:
+            contents = [*weight_files.values()]
+            options.add_external_initializers_from_files_in_memory(
+                [*weight_files], contents, [*map(len, contents)]
+            )
             options.add_session_config_entry(
-                "session.model_external_initializers_file_folder_path", str(folder)
+                "session.use_external_initializer_file_buffers_directly", "1"
             )
         if weights is not None:
             values = [ort.OrtValue.ortvalue_from_numpy(array) for array in weights.values()]
@@ -57,6 +63,10 @@ class Session:
             providers = None
         self.device = device
         self.native = ort.InferenceSession(model, options, providers, enable_fallback=False)
+        for content in (weight_files or {}).values():
+            # Pages that were read only to be repacked would go on counting as this process's.
+            if isinstance(content, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+                content.madvise(mmap.MADV_DONTNEED)
         if wanted not in self.native.get_providers():
             raise PolicyError(
                 f"ONNX Runtime loaded the model without {wanted}; see its error above. "
