@@ -10,7 +10,7 @@ from onnx import helper
 
 from ...adapters.manifest import Input, Part
 from ...core.specs import Array
-from .graph import Port, copy, producers, walk, with_outputs
+from .graph import Port, producers, walk, with_outputs
 
 _SAMPLERS = {
     *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
@@ -51,9 +51,9 @@ def seed_samplers(
 ) -> Seeded:
     """Leaves those that have no one noise tensor a step, such as a sampler in a loop's body.
 
-    `run_once` gives a model's outputs for one row, which is how the noise's shapes are learnt.
+    It changes the model. `run_once` gives a model's outputs for one row, which is how the
+    noise's shapes are learnt.
     """
-    model = copy(model)
     graph, seeded = model.graph, Seeded(model, [], {})
     chosen = [
         n.output[0]
