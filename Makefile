@@ -47,7 +47,8 @@ test-export: export-environment
 # LeRobot needs Python 3.12. Under pyenv, uv sees only the versions that are switched on.
 export-environment: setup
 	PYENV_VERSION=$$(pyenv latest 3.12 2>/dev/null) UV_PROJECT_ENVIRONMENT=$(EXPORT) \
-		$(UV) sync --quiet --locked --compile-bytecode --python 3.12 --extra cpu --extra export
+		$(UV) sync --quiet --locked --compile-bytecode --python 3.12 --extra cpu --extra export \
+		--group trainers
 
 test-gpu: $(IMPORTED)/made
 	MOTORPOOL_TEST_DEVICE=$(DEVICE) $(BIN)/pytest tests/gpu $(ARGS)

@@ -5,9 +5,10 @@ import math
 import numpy as np
 
 from ..core.errors import BrokenReplyError, InvalidInputError, PolicyError
-from ..core.specs import Array, TensorSpec
+from ..core.specs import Array, Coding, TensorSpec
 from . import noise
 from .chain import Chain
+from .choices import best_in_branches
 from .history import Frames
 from .manifest import Action, Declarations
 from .parts import Sources
@@ -48,14 +49,22 @@ class ActionAdapter:
         self._after.rotate(action.rotation)
         self._after.threshold(action.gripper)
         self._after.clip(action.clip)
+        self._round, self._branches = action.round, action.branches
+        if action.branches is not None and sum(action.branches) != self._after.size:
+            raise PolicyError(
+                f"action.branches: expected sizes that add up to the {self._after.size} "
+                f"{profile.output.kind}, got {action.branches}"
+            )
 
         self.spec = self._spec(action, output, resized=self._after.size != size)
-        self.continuous = not action.given("choose", "gripper", "rotation")
+        self.continuous = not action.given("choose", "gripper", "rotation", "round")
         self.described = [
             *self._before.described,
             *([] if self._base is None else [f"add {self._base.text}"]),
             *self._after.described,
             *([] if action.choose is None else [f"{action.choose} over {profile.output.kind}"]),
+            *([] if action.branches is None else [f"in branches of {action.branches}"]),
+            *(["round"] if action.round else []),
         ]
 
     def __call__(self, chunks: Array, now: Frames) -> Array:
@@ -73,19 +82,37 @@ class ActionAdapter:
                 "gumbel", "action", np.asarray(now.seeds), now.steps, values[0].size
             )
             values = scores + gumbel.reshape(values.shape)
+        if self._branches is not None:
+            return best_in_branches(values, self._branches)
         if self._choose is not None:
             return values.argmax(axis=-1)
+        if self._round:
+            values = np.rint(values)
         shape = [size or 1 for size in self.spec.shape]
         return values.astype(self.spec.dtype).reshape(*chunks.shape[:2], *shape)
 
     def _spec(self, action: Action, output: TensorSpec, *, resized: bool) -> TensorSpec:
         if action.choose is not None:
-            return TensorSpec((), np.dtype(np.int64), (np.array(0), np.array(self._after.size - 1)))
+            counts = np.array(action.branches or self._after.size)
+            bounds = np.array(0), np.array(counts - 1)
+            return TensorSpec(counts.shape, np.dtype(np.int64), bounds, coding="index")
         return TensorSpec(
             (self._after.size,) if resized else output.shape,
             np.result_type(output.dtype, np.float32),
             squashed=output.squashed and not action.given("scale", "unnormalize"),
+            coding=_coding(action, output),
         )
+
+
+def _coding(action: Action, output: TensorSpec) -> Coding | None:
+    """A trainer's own scaling holds only while `[action]` does no more than pick values."""
+    if action.round:
+        return "whole"
+    if set(action.given()) - {"output", "chunk", "slice", "reorder", "place"}:
+        return None
+    if output.coding == "distribution":  # What is picked from it is the means.
+        return "normalized"
+    return output.coding if output.coding in ("normalized", "clamped", "whole") else None
 
 
 def adapts(action: Action, profile: Declarations) -> bool:
@@ -102,7 +129,10 @@ def _check_meaning(action: Action, profile: Declarations) -> None:
             '[action] choose = "argmax" or "sample" goes together with [profile] '
             'output.kind = "logits" or "probabilities", and one of them is missing'
         )
-    if action.choose and (stray := set(action.given()) - {"output", "chunk", "slice", "choose"}):
+    if action.branches and not action.choose:
+        raise PolicyError('action: branches needs choose = "argmax" or "sample"')
+    stray = set(action.given()) - {"output", "chunk", "slice", "choose", "branches"}
+    if action.choose and stray:
         raise PolicyError(f"action: {min(stray)} doesn't apply together with choose")
     if action.relative_to is not None and emitted not in (None, "delta"):
         raise PolicyError(f"action.relative_to needs deltas, but the output is declared {emitted}")

@@ -6,8 +6,8 @@ import numpy as np
 
 from ..core.replies import check_layout, non_finite_rows, with_broken_rows
 from ..core.rows import Prediction, any_in_row
-from ..core.specs import Array, ModelSpec, TensorSpec
-from .matching import pair_actions
+from ..core.specs import Array, ModelSpec
+from .fitting import Fit, fit_actions
 
 
 class ActionGuard:
@@ -20,16 +20,16 @@ class ActionGuard:
         self._finite = finite
         self._expected = model.actions or route.actions
         self._frames = model.chunk or frames
-        self._limits: dict[str, _Limits] = {}
-        if self._expected is not None and route.actions is not None:
-            for key, env_key in pair_actions(self._expected, route.actions).items():
-                self._limits[key] = _Limits(env_key, route.actions[env_key])
+        fits = [] if route.actions is None else fit_actions(model.actions, route.actions)
+        self._limits = [_Limits(fit) for fit in fits]
         given = model.actions or {}
         self._adjusts = any(
-            key not in given
-            or limits.spec.bounds
-            or (limits.key, limits.spec.shape) != (key, given[key].shape)
-            for key, limits in self._limits.items()
+            fit.key not in given
+            or fit.convert
+            or (fit.spec.bounds and not fit.in_range)
+            or (fit.source, fit.spec.shape, fit.spec.dtype)
+            != (fit.key, given[fit.key].shape, given[fit.key].dtype)
+            for fit in fits
         )
 
     def __call__(self, prediction: Prediction, num_rows: int) -> Prediction:
@@ -42,35 +42,46 @@ class ActionGuard:
 
         actions: dict[str, Array] = {}
         outside = None
-        for key, limits in self._limits.items():
-            actions[limits.key], rows = limits.apply(prediction.actions[key])
+        for limits in self._limits:
+            actions[limits.key], rows = limits.apply(prediction.actions[limits.source])
             if rows is not None:
                 outside = rows if outside is None else outside | rows
         prediction = Prediction(actions, *prediction[1:])
         if outside is not None:
-            return with_broken_rows(prediction, outside, "a discrete action is out of its range")
+            return with_broken_rows(prediction, outside, "the action is out of its range")
         return prediction
 
 
 class _Limits:
-    def __init__(self, key: str, spec: TensorSpec) -> None:
-        self.key = key
-        self.spec = spec
-        self._typed: dict[np.dtype[Any], tuple[Array, Array]] = {}
+    def __init__(self, fit: Fit) -> None:
+        self.source, self.key, self._convert = fit.source, fit.key, fit.convert
+        self._shape, self._dtype = tuple(size or 1 for size in fit.spec.shape), fit.spec.dtype
+        self._clip = self._range = None
+        if self._dtype.kind != "f":
+            self._range = None if fit.in_range else fit.spec.bounds
+        elif fit.spec.bounds is not None:
+            self._clip = _round_inwards(*fit.spec.bounds, self._dtype)
 
     def apply(self, values: Array) -> tuple[Array, Array | None]:
-        """The values in the env's shape and, if discrete, the rows that are out of range."""
-        if values.shape[2:] != self.spec.shape:
-            values = values.reshape(*values.shape[:2], *(size or 1 for size in self.spec.shape))
-        if self.spec.bounds is None:
-            return values, None
-        if values.dtype.kind == "f":
-            if values.dtype not in self._typed:
-                self._typed[values.dtype] = _round_inwards(*self.spec.bounds, values.dtype)
-            low, high = self._typed[values.dtype]
-            return np.minimum(np.maximum(values, low), high), None
-        outside = (values < self.spec.bounds[0]) | (values > self.spec.bounds[1])
-        if not np.count_nonzero(outside):
+        """The values in the env's shape and type and, if discrete, the rows out of range."""
+        if self._convert is not None:
+            values = self._convert(values.reshape(*values.shape[:2], -1))
+        if values.shape[2:] != self._shape:
+            values = values.reshape(*values.shape[:2], *self._shape)
+        if self._clip is not None:
+            if values.dtype.itemsize < self._dtype.itemsize:
+                values = values.astype(self._dtype)
+            values = np.minimum(np.maximum(values, self._clip[0]), self._clip[1])
+        outside = None
+        if self._range is not None:
+            outside = (values < self._range[0]) | (values > self._range[1])
+        if values.dtype != self._dtype:
+            with np.errstate(over="ignore", invalid="ignore"):
+                exact, values = values, values.astype(self._dtype)
+            # A narrower type wraps integers round, and makes infinities of large floats.
+            lost = ~np.isfinite(values) if self._dtype.kind == "f" else values != exact
+            outside = lost if outside is None else outside | lost
+        if outside is None or not np.count_nonzero(outside):
             return values, None
         return values, any_in_row(outside)
 

@@ -91,7 +91,7 @@ class Part(Stage, frozen=True, kw_only=True):
     noise: Literal["normal", "uniform", "gumbel"] | None = None
 
     size: Count | None = None
-    default: Numbers | Literal["step"] | None = None
+    default: Numbers | Literal["step", "first_step"] | None = None
     round_to: Literal["float32"] | None = None
     image: Image | None = None
     slice: tuple[Index, Count] | None = None
@@ -118,6 +118,7 @@ class Action(Table, frozen=True, kw_only=True):
     chunk: bool | None = None
     slice: tuple[Index, Count] | None = None
     choose: Literal["argmax", "sample"] | None = None
+    branches: Annotated[list[Count], Meta(min_length=1)] | None = None
     unnormalize: Normalize | None = None
     scale: Numbers | None = None
     offset: Numbers | None = None
@@ -127,6 +128,7 @@ class Action(Table, frozen=True, kw_only=True):
     rotation: Rotation | None = None
     gripper: Gripper | None = None
     clip: tuple[Numbers, Numbers] | None = None
+    round: bool = False
 
 
 class Meaning(Table, frozen=True, kw_only=True):
@@ -206,6 +208,7 @@ class Manifest(Table, frozen=True, kw_only=True):
     statistics: str | None = None
     horizon: Span | None = None
     ensemble: Annotated[float, Meta(ge=-1, le=1)] | None = None
+    frozen_state: Literal["carry", "keep"] | None = None
     inputs: dict[str, Input] = {}
     action: Action = Action()
     decoder: Decoder | None = None

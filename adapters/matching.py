@@ -3,25 +3,23 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-import numpy as np
-
 from ..core.checks import check_spelling, type_mismatch
 from ..core.errors import InvalidInputError, UnsupportedError
-from ..core.specs import (
-    UNNAMED,
-    Array,
-    ModelSpec,
-    Playback,
-    Spaces,
-    Specs,
-    TensorSpec,
-    describe_all,
-)
+from ..core.specs import UNNAMED, ModelSpec, Playback, Spaces, Specs, describe_all
+from .fitting import MisfitError, fit_actions, unfitted
+from .pixels import with_envs_pixels
 
 
 def match(spec: ModelSpec, spaces: Spaces, playback: Playback) -> ModelSpec:
     """The model's spec as a route presents it: the env's actions, and the agreed horizon."""
-    problems = [*_observation_problems(spec, spaces), *_action_problems(spec, spaces)]
+    presented = replace(spec, observations=with_envs_pixels(spec, spaces.observations))
+    problems = [*_observation_problems(presented, spaces)]
+    actions = unfitted(spec.actions) if spaces.actions is None else spaces.actions
+    try:
+        if spaces.actions is not None:
+            fit_actions(spec.actions, spaces.actions)
+    except MisfitError as error:
+        problems.append(str(error))
     if problems:
         raise InvalidInputError(
             "\n".join(
@@ -34,23 +32,13 @@ def match(spec: ModelSpec, spaces: Spaces, playback: Playback) -> ModelSpec:
                 ]
             )
         )
-    actions = spaces.actions or spec.actions
-    if spec.actions is not None and spaces.actions is not None:
-        actions = {
-            env_key: replace(spaces.actions[env_key], dtype=spec.actions[key].dtype)
-            for key, env_key in pair_actions(spec.actions, spaces.actions).items()
-        }
     if playback.ensemble is None:
         playback = replace(playback, ensemble=spec.ensemble)
-    horizon = agree_horizon(spec, playback)
-    return replace(spec, actions=actions, horizon=horizon, ensemble=playback.ensemble)
-
-
-def pair_actions(given: Specs, taken: Specs) -> dict[str, str]:
-    """The env's key for each of the model's actions. One of each needs no names."""
-    if len(given) == len(taken) == 1:
-        return dict(zip(given, taken, strict=True))
-    return {key: key for key in given if key in taken}
+    floats = all(taken.dtype.kind == "f" for taken in (actions or {}).values())
+    presented = replace(presented, actions=actions, continuous=spec.continuous and floats)
+    return replace(
+        presented, horizon=agree_horizon(presented, playback), ensemble=playback.ensemble
+    )
 
 
 def agree_horizon(spec: ModelSpec, playback: Playback) -> int:
@@ -112,55 +100,3 @@ def _observation_problems(spec: ModelSpec, spaces: Spaces) -> Iterator[str]:
             yield f"observation {key!r} must be {wanted}, but the env's is {given}"
         elif reason := type_mismatch(given.dtype, wanted):
             yield f"observation {key!r} must be {wanted}, but the env's is {given} ({reason})"
-
-
-def _action_problems(spec: ModelSpec, spaces: Spaces) -> Iterator[str]:
-    if spaces.actions is None:
-        return
-    if not spaces.actions or any(
-        None in taken.shape or taken.dtype.hasobject for taken in spaces.actions.values()
-    ):
-        yield "the env's actions must be numbers of a fixed shape"
-    elif spec.actions is not None:
-        pairs = pair_actions(spec.actions, spaces.actions)
-        if not len(pairs) == len(spec.actions) == len(spaces.actions):
-            yield "the policy's actions and the env's have different names"
-        for key, env_key in pairs.items():
-            if problem := _action_problem(spec.actions[key], spaces.actions[env_key]):
-                yield problem
-
-
-def _action_problem(given: TensorSpec, taken: TensorSpec) -> str | None:
-    mismatch = f"the env takes {taken}, but the policy gives {given}"
-    if given.dtype.kind == "f" and taken.dtype.kind != "f":
-        return f"{mismatch}. If those are logits or probabilities, set [action] choose"
-    ours, theirs = ([size for size in spec.shape if size != 1] for spec in (given, taken))
-    if ours != theirs or (given.dtype.kind != "f" and taken.dtype.kind == "f"):
-        chunk = len(ours) > len(theirs) and ours[1:] == theirs
-        return mismatch + ". If that is a chunk, set [action] chunk = true" * chunk
-    if taken.bounds is None:
-        return None
-    low, high = np.broadcast_arrays(*taken.bounds)
-    if given.dtype.kind != "f" and given.bounds is not None:
-        same = np.all(given.bounds[0] == low) and np.all(given.bounds[1] == high)
-        return (
-            None if same else f"the policy chooses {_span(*given.bounds)}, not {_span(low, high)}"
-        )
-    if given.squashed and np.any(np.isfinite(low) & (low != -1) | np.isfinite(high) & (high != 1)):
-        return (
-            f"the policy's action ends in tanh, so it runs from -1 to 1, but the env's runs "
-            f"{_span(low, high)}. Declare its scaling under [action] in policy.toml: "
-            f"scale = {_numbers((high - low) / 2)} and offset = {_numbers((high + low) / 2)} "
-            "stretch it over the env's bounds, as Stable-Baselines3's SAC and TD3 do; "
-            "scale = 1 leaves it as it is"
-        )
-    return None
-
-
-def _span(low: Array, high: Array) -> str:
-    return f"from {_numbers(low)} to {_numbers(high)}"
-
-
-def _numbers(values: Array) -> str:
-    texts = [f"{value:.7g}" for value in np.ravel(values)[:64]]
-    return texts[0] if len(set(texts)) == 1 else f"[{', '.join(texts)}]"

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -19,6 +19,10 @@ if TYPE_CHECKING:
     from .camera import Camera
 
 _SOURCES = ("source", "previous_action", "step", "constant", "noise")
+_STEP_DEFAULTS: dict[str, Callable[[Array], Array]] = {
+    "step": lambda steps: steps,
+    "first_step": lambda steps: steps == 0,
+}
 
 
 @dataclass(frozen=True)
@@ -40,8 +44,8 @@ class Sources:
         self.statistics = statistics
         self._action_size = action_size
         self.observations: dict[str, TensorSpec] = {}
-        self.defaults: dict[str, Array | None] = {}
-        """For each optional key, its value; None stands for the step."""
+        self.defaults: dict[str, Callable[[Array], Array]] = {}
+        """For each optional key, its value at these steps."""
         self.cameras: dict[Camera, bool] = {}
         """For each, whether history rows pass through it too."""
         self.seeded = False
@@ -65,7 +69,7 @@ class Sources:
         if part.source is None:
             origin = self._computed(part, where)
         else:
-            origin = self._observed(part, where, target.dtype, remembered)
+            origin = self._observed(part, where, target, remembered)
         chain = Chain(origin.size, where, self.statistics)
         chain.slice(part.slice)
         chain.reorder(part.reorder)
@@ -75,21 +79,25 @@ class Sources:
         text = ", ".join([origin.text, *chain.described])
         return Feature(chain.size, lambda frames: chain(origin.compute(frames)), text)
 
-    def _observed(self, part: Part, where: str, dtype: np.dtype[Any], remembered: bool) -> Feature:
-        key, size = str(part.source), _declared_size(part, where)
+    def _observed(self, part: Part, where: str, target: TensorSpec, remembered: bool) -> Feature:
+        key, size, dtype = str(part.source), _declared_size(part, where), target.dtype
         shape = (size,) if part.shape is None else tuple(part.shape)
         if part.given(*ARITHMETIC, "rotation"):
             dtype = np.dtype(np.float64)  # So that it is rounded once, at the end.
         dtype = np.dtype(part.round_to or dtype)
         optional = part.default is not None
-        self._reads(key, TensorSpec(shape, dtype, optional=optional, history=remembered), where)
+        untouched = shape == target.shape and {*part.given()} == {"shape", "from"}
+        coding = target.coding if untouched and not remembered else None
+        spec = TensorSpec(shape, dtype, optional=optional, history=remembered, coding=coding)
+        self._reads(key, spec, where)
         text = f"observation {key!r}"
-        if part.default == "step":
-            self.defaults[key], self.reads_step = None, True
-            text += " (by default the step)"
+        if isinstance(part.default, str):
+            self.defaults[key], self.reads_step = _STEP_DEFAULTS[part.default], True
+            text += f" (by default {'the step' if part.default == 'step' else '1 at step 0 only'})"
         elif part.default is not None:
             default = Chain(size, where, self.statistics).vector("default", part.default)
-            self.defaults[key] = np.broadcast_to(default, size).reshape(shape)
+            values = np.broadcast_to(default, size).reshape(shape)
+            self.defaults[key] = lambda _: values
             text += f" (by default {part.default})"
         if part.round_to is None:
             return Feature(size, lambda frames: frames.observations[key].reshape(-1, size), text)

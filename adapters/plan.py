@@ -226,7 +226,7 @@ class Plan:
             spec = self._observations[key]
             if key not in completed and (spec.history or not past):
                 shape = [size or 1 for size in spec.shape]
-                value = steps.reshape(-1, *[1] * len(shape)) if default is None else default
+                value = default(steps.reshape(-1, *[1] * len(shape)))
                 completed[key] = np.broadcast_to(value, (len(steps), *shape)).astype(spec.dtype)
         for key in self._images:
             # One object a row, so that cameras of any size, and files, merge without a copy.

@@ -18,6 +18,7 @@ from ..core.specs import Array, Playback, Spaces
 from .bounds import ActionGuard
 from .budget import EpisodeBudget
 from .matching import match
+from .pixels import as_models_pixels
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +56,7 @@ class Route(RuntimeModel):
         self.wants_history = model.wants_history and self.spec.horizon > 1
         frames = self.spec.horizon + playback.prefetch
         self._guard = ActionGuard(model.spec, self.spec, frames=frames, finite=model.checks_values)
+        self._converts_pixels = self.spec.observations is not model.spec.observations
         self._mask = np.frombuffer(secrets.token_bytes(16), np.uint64)
         self._shared = shared is not None
         self._budget = shared or EpisodeBudget()
@@ -125,6 +127,8 @@ class Route(RuntimeModel):
         column = episodes.tobytes()
         familiar = column in self._familiar
         request = check_request(request, self.spec, distinct=familiar)
+        if self._converts_pixels:
+            request = as_models_pixels(request, self._model.spec)
         if not familiar:
             new = self._track(episodes.tolist())
             self._familiar.append(column)

@@ -15,6 +15,16 @@ from .errors import InvalidInputError
 Array: TypeAlias = NDArray[Any]
 Tensors: TypeAlias = Mapping[str, Array]
 ImageOrder: TypeAlias = Literal["hwc_rgb", "hwc_bgr", "chw_rgb", "chw_bgr"]
+Coding: TypeAlias = Literal[
+    "index",  # Choices counted from 0, whatever the env's first one is.
+    "whole",  # Floats that have been rounded.
+    "logits",  # Scores for a discrete env. For a continuous one, the action itself.
+    "probabilities",
+    "normalized",  # -1 and 1 stand for the env's bounds, where it has any.
+    "clamped",  # The same, but never beyond them, so an env without bounds can't be served.
+    "distribution",  # Logits for a discrete action; normalized means, then deviations, for others.
+    "pixels",  # An observation from 0 to 255, channels first.
+]
 
 UNNAMED = ""
 """The key of an observation or action that is a bare array rather than a dict."""
@@ -40,6 +50,8 @@ class TensorSpec:
     """The order of a raw camera image. Such an observation may also come as JPEG or PNG bytes."""
     squashed: bool = False
     """This action comes from a tanh, and no scaling is declared for it."""
+    coding: Coding | None = None
+    """How a model's values stand for an env's. A route converts them, so clients never see it."""
 
     def fits(self, shape: tuple[int | None, ...]) -> bool:
         """Whether a value of this shape will do. A scalar does for a shape of one element."""

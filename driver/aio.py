@@ -2,7 +2,7 @@
 
 import contextlib
 import uuid
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, Self, TypedDict, Unpack
@@ -13,14 +13,14 @@ from numpy.typing import ArrayLike
 from ..adapters.stepper import Stepper
 from ..core.errors import InvalidInputError, MotorpoolError
 from ..core.model import RuntimeModel
-from ..core.nesting import nest, to_tensors
+from ..core.nesting import to_tensors
 from ..core.rows import Prediction, RowFault, marked
 from ..core.scheduling import OnLoop, Scheduler
-from ..core.specs import Array, ModelSpec, Playback, Spaces, Tensors, describe
+from ..core.specs import Array, ModelSpec, Playback, Tensors, describe
 from .endpoint import Endpoint
 from .remote import Terms
 from .replicas import open_remote
-from .spaces import to_specs
+from .spaces import assembler, to_spaces
 
 RELEASE_TIMEOUT_S = 2.0
 
@@ -33,7 +33,7 @@ class Options(TypedDict, total=False):
     observation_space: Any
     """A Gymnasium space or TensorSpecs. A model that doesn't fit it is refused at once."""
     action_space: Any
-    """Likewise. Actions come in its shape, clipped to its bounds."""
+    """Likewise. Actions come in its structure, shape and type, clipped to its bounds."""
     horizon: int | None
     prefetch: int
     ensemble: float | None
@@ -66,8 +66,14 @@ class LaneError(MotorpoolError):
 class _Running:
     """What an episode and a set of lanes share."""
 
-    def __init__(self, stepper: Stepper, spec: ModelSpec, seeds: ArrayLike | None) -> None:
-        self._stepper, self._spec = stepper, spec
+    def __init__(
+        self,
+        stepper: Stepper,
+        spec: ModelSpec,
+        seeds: ArrayLike | None,
+        assemble: Callable[[Tensors], Any],
+    ) -> None:
+        self._stepper, self._spec, self._assemble = stepper, spec, assemble
         self._busy = self._closed = False
         everyone = np.ones(len(stepper.steps), bool)
         stepper.start(everyone, _seeds(seeds, everyone))
@@ -117,7 +123,7 @@ class AsyncEpisode(_Running):
         actions, faults = await self._step(observation, one=True)
         if faults:
             raise faults[0].error
-        return nest({key: values[0] for key, values in actions.items()})
+        return self._assemble({key: values[0] for key, values in actions.items()})
 
 
 class AsyncLanes(_Running):
@@ -129,8 +135,9 @@ class AsyncLanes(_Running):
         """
         actions, faults = await self._step(observations, one=False)
         if faults:
-            raise LaneError(nest(actions) if actions else None, faults, len(self._stepper.steps))
-        return nest(actions)
+            others = self._assemble(actions) if actions else None
+            raise LaneError(others, faults, len(self._stepper.steps))
+        return self._assemble(actions)
 
     async def restart(self, done: ArrayLike, *, seeds: ArrayLike | None = None) -> None:
         """Starts new episodes where `done` is true. `seeds` has one for each of those lanes, or
@@ -150,8 +157,14 @@ class AsyncLanes(_Running):
 class AsyncConnection:
     """A route on a server. Any number of episodes and sets of lanes may run on it at once."""
 
-    def __init__(self, model: RuntimeModel, playback: Playback, scheduler: Scheduler) -> None:
-        self.model = model
+    def __init__(
+        self,
+        model: RuntimeModel,
+        playback: Playback,
+        scheduler: Scheduler,
+        action_space: Any = None,
+    ) -> None:
+        self.model, self._assemble = model, assembler(action_space)
         self._playback, self._scheduler = playback, scheduler
 
     @classmethod
@@ -161,9 +174,8 @@ class AsyncConnection:
         if unknown := options.keys() - Options.__annotations__.keys():
             raise TypeError(f"connect() got an unexpected keyword argument {min(unknown)!r}")
         given: dict[str, Any] = dict(options)
-        spaces = Spaces(
-            *(to_specs(given.pop(f"{side}_space", None)) for side in ("observation", "action"))
-        )
+        action_space = given.pop("action_space", None)
+        spaces = to_spaces(given.pop("observation_space", None), action_space)
         playback = Playback(
             **{key: given.pop(key) for key in ("horizon", "prefetch", "ensemble") if key in given}
         )
@@ -171,7 +183,7 @@ class AsyncConnection:
         endpoint = Endpoint.parse(
             address if isinstance(address, str) else ",".join(address), **given
         )
-        return cls(await open_remote(endpoint, terms, scheduler), playback, scheduler)
+        return cls(await open_remote(endpoint, terms, scheduler), playback, scheduler, action_space)
 
     @property
     def spec(self) -> ModelSpec:
@@ -179,12 +191,13 @@ class AsyncConnection:
 
     def episode(self, seed: int | None = None) -> AsyncEpisode:
         """The seed decides a sampling policy's noise. Without one the noise is fresh."""
-        return AsyncEpisode(self._stepper(1), self.spec, None if seed is None else [seed])
+        seeds = None if seed is None else [seed]
+        return AsyncEpisode(self._stepper(1), self.spec, seeds, self._assemble)
 
     def lanes(self, count: int, seeds: ArrayLike | None = None) -> AsyncLanes:
         if count < 1:
             raise InvalidInputError(f"there must be at least one lane, not {count}")
-        return AsyncLanes(self._stepper(count), self.spec, seeds)
+        return AsyncLanes(self._stepper(count), self.spec, seeds, self._assemble)
 
     async def close(self) -> None:
         await self.model.release_adapter(RELEASE_TIMEOUT_S)

@@ -1,13 +1,14 @@
 """Gymnasium spaces as specs, and the values in them as flat, named leaves."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from ..core.errors import InvalidInputError
-from ..core.nesting import branches, flatten
-from ..core.specs import BYTES, UNNAMED, Specs, TensorSpec
+from ..core.nesting import branches, flatten, nest
+from ..core.specs import BYTES, UNNAMED, Spaces, Specs, TensorSpec
 
 
 def to_specs(space: Any) -> Specs | None:
@@ -19,6 +20,21 @@ def to_specs(space: Any) -> Specs | None:
         return None
     specs = {key: _leaf_spec(leaf) for key, leaf in flatten(_tree(space)).items()}
     return {key: spec for key, spec in specs.items() if spec is not None}
+
+
+def to_spaces(observation_space: Any, action_space: Any) -> Spaces:
+    """Raises InvalidInputError for an action that has a part which no tensor can be."""
+    actions = to_specs(action_space)
+    for key, leaf in flatten(_tree(action_space)).items():
+        if actions is not None and key not in actions:
+            raise InvalidInputError(f"the env's actions must be numbers of a fixed shape: {leaf}")
+    return Spaces(to_specs(observation_space), actions)
+
+
+def assembler(space: Any) -> Callable[[Mapping[str, Any]], Any]:
+    """`assemble` for this space. Without one, nested keys make dicts."""
+    tree = _tree(space)
+    return functools.partial(assemble, tree) if isinstance(tree, dict | tuple) else nest
 
 
 def assemble(space: Any, leaves: Mapping[str, Any], key: str = UNNAMED) -> Any:

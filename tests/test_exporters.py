@@ -215,7 +215,9 @@ def test_unsettled_names_say_what_to_declare(tmp_path):
     text = """(float[1, 2] x, float[1, 3] y) => (float[1, 2] p, float[1, 3] q) {
         s = MatMul(y, w)  p = Add(x, s)  t = MatMul(x, v)  q = Add(y, t) }"""
     path = write(tmp_path / "m.onnx", text, w=(3, 2), v=(2, 3))
-    with pytest.raises(PolicyError, match=r'\[action\]\noutput = "p"'):
+    with pytest.raises(
+        PolicyError, match=r"(?s)'p' float32\[1, 2\].*'q' float32\[1, 3\].*\[action\]"
+    ):
         load_policy(path)
     write_bundle(tmp_path, "m.onnx", 'action.output = "p"')
     (note,) = load_policy(tmp_path).spec.findings["notes"]

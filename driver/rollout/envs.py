@@ -11,6 +11,8 @@ import numpy as np
 from ...core.errors import InvalidInputError
 from ...core.specs import Tensors
 
+ACTION_MASKS = "action_masks"
+
 
 @dataclass(slots=True)
 class Stepped:
@@ -54,6 +56,14 @@ class Envs(abc.ABC):
     @abc.abstractmethod
     def observation(self, lane: int) -> Any:
         """What the lane's last reset or step gave: the terminal observation, at an end."""
+
+    @abc.abstractmethod
+    def has_action_masks(self) -> bool:
+        """Whether the envs have a method `action_masks`, as sb3-contrib's MaskablePPO expects."""
+
+    @abc.abstractmethod
+    def action_masks(self, lanes: list[int]) -> Sequence[Any]:
+        """What that method gives for each of these lanes."""
 
     @abc.abstractmethod
     def render(self, lane: int) -> Any: ...

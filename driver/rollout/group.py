@@ -21,7 +21,7 @@ from ...core.scheduling import OnLoop
 from ...core.specs import UNNAMED, Array, Tensors
 from ..results.records import EpisodeResult
 from ..spaces import assemble, to_specs
-from .envs import Envs, Stepped, global_randomness, success_of
+from .envs import ACTION_MASKS, Envs, Stepped, global_randomness, success_of
 from .hooks import EpisodeInfo, Step
 from .journal import Journal
 from .messages import Blame, Job, Setback, WorkerLostError
@@ -53,6 +53,8 @@ class Group:
         self._stepper = Stepper(model, envs.size, job.settings.playback, OnLoop())
         offered, read = to_specs(envs.observation_space) or {}, model.spec.observations
         self._keys = [key for key in offered if read is None or key in read or key == UNNAMED]
+        reads_masks = ACTION_MASKS in (read or {}) and ACTION_MASKS not in offered
+        self._masked = reads_masks and envs.has_action_masks()
 
         self._playing: dict[int, EpisodeInfo] = {}
         self._lanes: list[int] = []  # Those in `_playing`, in order.
@@ -68,7 +70,7 @@ class Group:
 
     async def run(self) -> None:
         while self._refill():
-            actions, faults = await self._stepper.step(self._envs.observations(self._keys))
+            actions, faults = await self._stepper.step(self._observations())
             for fault in faults:
                 self._policy_failed(fault)
             if self._settings.rate_hz is not None:
@@ -79,6 +81,15 @@ class Group:
                 self._journal.flush()
                 await asyncio.sleep(0)  # A model in this process may never yield.
         await self._stepper.close()
+
+    def _observations(self) -> Tensors:
+        observations = self._envs.observations(self._keys)
+        if not self._masked:
+            return observations
+        given = np.reshape(self._envs.action_masks(self._lanes), (len(self._lanes), -1))
+        masks = np.ones((self._envs.size, given.shape[1]), bool)
+        masks[self._lanes] = given
+        return {**observations, ACTION_MASKS: masks}
 
     def _refill(self) -> bool:
         """Starts episodes in the free lanes. False when there is nothing left to play."""

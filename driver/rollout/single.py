@@ -10,7 +10,7 @@ from ...core.errors import InvalidInputError
 from ...core.nesting import flatten, to_array
 from ...core.specs import UNNAMED, Tensors
 from ..spaces import assemble
-from .envs import Envs, Stepped
+from .envs import ACTION_MASKS, Envs, Stepped
 
 
 class SingleEnvs(Envs):
@@ -86,12 +86,26 @@ class SingleEnvs(Envs):
     def observation(self, lane: int) -> Any:
         return self._observations[lane]
 
+    def has_action_masks(self) -> bool:
+        return _masker(self._envs[0]) is not None
+
+    def action_masks(self, lanes: list[int]) -> Sequence[Any]:
+        return [_masker(self._envs[lane])() for lane in lanes]
+
     def render(self, lane: int) -> Any:
         return self._envs[lane].render()
 
     def close(self) -> None:
         for env in self._envs:
             _close(env)
+
+
+def _masker(env: Any) -> Any:
+    """A Gymnasium wrapper doesn't pass on the methods of what it wraps."""
+    try:
+        return getattr(env, ACTION_MASKS, None) or env.get_wrapper_attr(ACTION_MASKS)
+    except AttributeError:
+        return None
 
 
 def _close(env: Any) -> None:

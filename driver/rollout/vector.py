@@ -14,7 +14,7 @@ import numpy as np
 from ...core.nesting import flatten, to_array
 from ...core.specs import Array, Tensors
 from ..spaces import assemble, to_specs
-from .envs import Envs, Stepped
+from .envs import ACTION_MASKS, Envs, Stepped
 
 
 class VectorEnvs(Envs):
@@ -92,6 +92,17 @@ class VectorEnvs(Envs):
             return self._terminal[lane]
         leaves = flatten(self._batch, leaves=self._keys)
         return assemble(self.observation_space, {key: batch[lane] for key, batch in leaves.items()})
+
+    def has_action_masks(self) -> bool:
+        inner = getattr(self._env, "unwrapped", self._env)
+        if hasattr(inner, "call"):  # Gymnasium's own, which hold an ordinary env for each lane.
+            return all(inner.call("has_wrapper_attr", ACTION_MASKS))
+        return hasattr(inner, ACTION_MASKS)
+
+    def action_masks(self, lanes: list[int]) -> Sequence[Any]:
+        inner = getattr(self._env, "unwrapped", self._env)
+        masks = inner.call(ACTION_MASKS) if hasattr(inner, "call") else inner.action_masks()
+        return [masks[lane] for lane in lanes]
 
     def render(self, lane: int) -> Any:
         return self._env.render()[lane]

@@ -12,8 +12,8 @@ from ...core.errors import MotorpoolError
 from ...core.machine import usable_cpus
 from ...core.model import RuntimeModel
 from ...core.nesting import parse_renames
-from ...core.specs import Array, Spaces
-from ..spaces import to_specs
+from ...core.specs import Array
+from ..spaces import to_spaces
 from .envs import Envs
 from .group import Group
 from .journal import Journal, TimedModel
@@ -84,7 +84,7 @@ class Worker(Handle):
         lanes = max(1, min(lanes, len(self._episodes(task))))
         envs = make_envs(job.tasks[task], lanes, flexible=job.flexible, render=job.render)
         self._groups = [envs]
-        spaces = Spaces(to_specs(envs.observation_space), to_specs(envs.action_space))
+        spaces = to_spaces(envs.observation_space, envs.action_space)
         renaming = Renaming(parse_renames(job.settings.rename), job.settings.prompt)
         self._route = await job.policy.open(
             renaming.spaces(spaces), job.settings.playback, worker=job.number, patient=job.again

@@ -1,28 +1,32 @@
-"""Finds a graph's action and its recurrent state, from what exporters call them."""
+"""Finds a graph's action and its recurrent state, from what exporters call them and wire up."""
 
-import re
+from collections.abc import Collection
 from dataclasses import dataclass
-
-import onnx
+from typing import Literal
 
 from ...adapters.manifest import Input, Manifest, Part
-from ...core.errors import PolicyError, listed, nearest
+from ...core.errors import PolicyError, nearest
 from ...core.specs import UNNAMED
 from ..forward import ACTION_NAMES, CHUNK_OUTPUT
-from .graph import Port, dims, producers, real_inputs, sources
+from . import advice
+from .flow import Flow
+from .graph import sources
+from .names import feedback_pairs, is_generated, plain, state_pairs, suggests_memory, words
+from .recurrence import wired_pairs
+from .trainers import JOINED_LOGITS, Trainer
 
 _ML_AGENTS_ACTIONS = ("continuous_actions", "discrete_actions")
-_STATE_WORDS = re.compile(
-    r"([hc][xn]?|hidden|cell|recurrent|rnn|lstm|gru|memory|carry|states?|\d+)"
-)
-_IN_WORDS, _OUT_WORDS = {"in", "ins", "prev", "0"}, {"out", "outs", "next", "new", "n"}
-_SHAPE_ONLY_OPS = {
-    *("Cast", "Clip", "Expand", "Flatten", "Gather", "Identity", "Reshape"),
-    *("Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"),
+_ACTIONS = (JOINED_LOGITS, *ACTION_NAMES, "output_actions")  # The last is Sample Factory's.
+_ACTOR_WORDS = {
+    *("action", "actions", "actor", "policy", "pi", "mu", "mus", "mean", "logits", "probs"),
 }
-_DEFAULTS = {
-    "action_masks": 1.0,  # ML-Agents: 1 allows an action.
+_CRITIC_WORDS = {"value", "values", "critic", "vf", "v"}
+_SPREAD_WORDS = {"std", "logstd", "logstds", "sigma", "sigmas", "var", "entropy"}
+_START_FLAGS = ("is_init", "is_first", "episode_start", "episode_starts")
+_DEFAULTS: dict[str, float | Literal["step", "first_step"]] = {
+    "action_masks": 1.0,  # ML-Agents and MaskablePPO: 1 allows an action.
     "time_step": "step",  # Isaac Lab's motion tracking: the frame of the reference motion.
+    **dict.fromkeys(_START_FLAGS, "first_step"),
 }
 
 
@@ -35,52 +39,46 @@ class Roles:
     chunked: bool
     notes: list[str]
     """What names don't settle, with what to put in policy.toml."""
+    placeholders: list[str]
+    """Inputs that pass for state, but which no action ever depends on."""
 
     @property
     def outputs(self) -> list[str]:
         return list(dict.fromkeys([*self.actions.values(), *self.state.values()]))
 
 
-def find_roles(graph: onnx.GraphProto, manifest: Manifest) -> Roles:
-    inputs = [value.name for value in real_inputs(graph)]
-    outputs = [value.name for value in graph.output]
-    state = _find_state(inputs, outputs, manifest)
+def find_roles(flow: Flow, trainer: Trainer | None, manifest: Manifest) -> Roles:
+    state = _find_state(flow, manifest)
     if (declared := manifest.action.output) is not None:
-        _check_known("action.output", declared, outputs)
+        _check_known("action.output", declared, flow.outputs)
         actions = {UNNAMED: declared}
     else:
-        varying = [name for name in outputs if sources(graph, [name]).intersection(inputs)]
-        actions = _find_actions(inputs, varying or outputs, set(state.values()))
+        actions = _find_actions(flow, trainer, state)
     chunked = manifest.action.chunk
     if chunked is None:
         chunked = actions == {UNNAMED: CHUNK_OUTPUT}
-    unsettled = [v for v in real_inputs(graph) if v.name not in {*state, *manifest.inputs}]
-    unused = [v for v in graph.output if v.name not in {*actions.values(), *state.values()}]
-    return Roles(actions, state, chunked, _notes(unsettled, unused) if len(inputs) > 1 else [])
+
+    unused = [name for name in flow.outputs if name not in {*actions.values(), *state.values()}]
+    placeholders = _placeholders(flow, actions.values(), state, manifest)
+    settled = {*state, *placeholders, *manifest.inputs, *default_inputs(flow.inputs)}
+    sent = [name for name in flow.inputs if name not in settled]
+    notes = advice.notes(flow, sent, unused, actions.values()) if len(flow.inputs) > 1 else []
+    state = {name: output for name, output in state.items() if name not in placeholders}
+    return Roles(actions, state, chunked, notes, placeholders)
 
 
-def default_inputs(ports: list[Port]) -> dict[str, Input]:
+def default_inputs(names: list[str]) -> dict[str, Input]:
     """Declarations for the inputs that a client needn't send."""
-    optional = [port for port in ports if port.name in _DEFAULTS]
-    if len(optional) == len(ports):
+    optional = [name for name in names if plain(name) in _DEFAULTS]
+    if len(optional) == len(names):
         return {}
     return {
-        port.name: Input(parts=(Part(source=port.name, default=_DEFAULTS[port.name]),))  # pyright: ignore[reportArgumentType]
-        for port in optional
+        name: Input(parts=(Part(source=name, default=_DEFAULTS[plain(name)]),)) for name in optional
     }
 
 
-def ends_in_tanh(graph: onnx.GraphProto, output: str) -> bool:
-    made_by = producers(graph)
-    node = made_by.get(output)
-    while node is not None and (
-        node.op_type in _SHAPE_ONLY_OPS or (node.op_type == "Concat" and len(node.input) == 1)
-    ):
-        node = made_by.get(node.input[0])
-    return node is not None and node.op_type == "Tanh"
-
-
-def _find_actions(inputs: list[str], outputs: list[str], state: set[str]) -> dict[str, str]:
+def _find_actions(flow: Flow, trainer: Trainer | None, state: dict[str, str]) -> dict[str, str]:
+    outputs = [name for name in flow.outputs if flow.inputs_of(name)] or flow.outputs
     found = {
         key: name
         for key in _ML_AGENTS_ACTIONS
@@ -89,25 +87,67 @@ def _find_actions(inputs: list[str], outputs: list[str], state: set[str]) -> dic
     }
     if len(found) > 1:
         return found
-    others = [name for name in outputs if name not in state]
-    named = [*found.values(), *(name for name in ACTION_NAMES if name in outputs)]
-    # Stable-Baselines3 leaves its outputs unnamed, and the action comes first.
-    if named or len(others) == 1 or (others and inputs == ["input"]):
-        return {UNNAMED: [*named, *others][0]}
-    raise PolicyError(
-        f"the names of the outputs ({listed(outputs)}) don't say which is the action. "
-        f'Put this in policy.toml, with the right name:\n[action]\noutput = "{outputs[0]}"'
+    known = [name for name in _ACTIONS if name in outputs]
+    others = [name for name in outputs if name not in state.values()]
+    observed = [name for name in flow.inputs if name not in state]
+    action = (
+        next(iter([*found.values(), *known]), None)
+        or (others[0] if len(others) == 1 else None)
+        or _beside_a_critic(flow, others)
+        or _first_of_stable_baselines3(flow, trainer, observed, others)
     )
+    if action is None:
+        raise advice.unknown_action(flow, others or outputs)
+    return {UNNAMED: action}
 
 
-def _find_state(inputs: list[str], outputs: list[str], manifest: Manifest) -> dict[str, str]:
-    by_stem = {_stem(name, _OUT_WORDS): name for name in outputs}
-    state: dict[str, str] = {}
-    for name in inputs:
-        stem = _stem(name, _IN_WORDS)
-        # Unless marked "in", a state may be the robot's, with a predicted next one as an output.
-        if stem and stem in by_stem and ({*stem} - {"state", "states"} or "in" in name.lower()):
-            state[name] = by_stem[stem]
+def _beside_a_critic(flow: Flow, outputs: list[str]) -> str | None:
+    """An actor-critic's action. A mean with no critic may be SAC's, which still needs its tanh."""
+    said = {name: {*words(name)} for name in outputs}
+    critics = [name for name in outputs if said[name] & _CRITIC_WORDS and flow.size(name) == 1]
+    rest = [
+        name
+        for name in outputs
+        if name not in critics
+        and not said[name] & _SPREAD_WORDS
+        and not ({"log", "prob"} <= said[name] and flow.size(name) == 1)
+    ]
+    return rest[0] if critics and len(rest) == 1 and said[rest[0]] & _ACTOR_WORDS else None
+
+
+def _first_of_stable_baselines3(
+    flow: Flow, trainer: Trainer | None, observed: list[str], outputs: list[str]
+) -> str | None:
+    """Its guide leaves the outputs unnamed: the action, then its value and its log-probability."""
+    if not outputs:
+        return None
+    first, *rest = outputs
+    if (
+        observed == ["input"]
+        and flow.follows_a_layer(first)
+        and not _CRITIC_WORDS & {*words(first)}
+    ):
+        return first
+    if not (
+        all(map(is_generated, outputs))
+        and flow.follows_a_layer(first)
+        and [flow.size(name) for name in rest] in ([1], [1, 1])
+        and not flow.follows(rest[0], first)
+    ):
+        return None
+    # Of several single floats, only the trainer's order tells which is the action.
+    distinct = flow.size(first) > 1 or flow.dtype(first) == "int64"
+    return first if distinct or trainer == "stable-baselines3" else None
+
+
+def _find_state(flow: Flow, manifest: Manifest) -> dict[str, str]:
+    inputs, outputs = flow.inputs, flow.outputs
+    state = state_pairs(inputs, outputs)
+    # These two never take an output that is said to be the action.
+    free = [name for name in outputs if name not in (manifest.action.output, *ACTION_NAMES)]
+    wired = {name: output for name, output in wired_pairs(flow).items() if output in free}
+    state = feedback_pairs(inputs, free) | wired | state
+    state = {name: state[name] for name in inputs if name in state}
     if len(state) == len(inputs):
         state.clear()
     for name, declared in manifest.inputs.items():
@@ -122,39 +162,22 @@ def _find_state(inputs: list[str], outputs: list[str], manifest: Manifest) -> di
     return state
 
 
-def _stem(name: str, markers: set[str]) -> tuple[str, ...]:
-    """The words of a state's name, less the one that marks its direction; none for other names."""
-    words = re.findall(r"[a-z]+|\d+", re.sub(r"^([hc])n$", r"\1_n", name.lower()))
-    spelt = [word for word in words if word in markers and not word.isdigit()]
-    marker = (spelt or [word for word in words if word in markers] or [None])[0]
-    if marker is not None:
-        words.remove(marker)
-    is_state = all(map(_STATE_WORDS.fullmatch, words)) and not all(map(str.isdigit, words))
-    return tuple(words) if is_state else ()
+def _placeholders(
+    flow: Flow, actions: Collection[str], state: dict[str, str], manifest: Manifest
+) -> list[str]:
+    """Such as Godot RL's `state_ins`, which is only copied, or the state of a critic's own LSTM."""
+    idle = [
+        name
+        for name in flow.inputs
+        if (name in state or suggests_memory(name)) and name not in manifest.inputs
+    ]
+    needed = [*actions, *(output for name, output in state.items() if name not in idle)]
+    while idle and (live := sources(flow.graph, needed).intersection(idle)):
+        idle = [name for name in idle if name not in live]
+        needed += [state[name] for name in live if name in state]
+    return idle if set(flow.inputs) - {*idle, *state} else [n for n in idle if n in state]
 
 
 def _check_known(key: str, name: str, known: list[str]) -> None:
     if name not in known:
         raise PolicyError(f"policy.toml: {key}: the model has no {name!r}: {nearest(name, known)}")
-
-
-def _notes(inputs: list[onnx.ValueInfoProto], unused: list[onnx.ValueInfoProto]) -> list[str]:
-    notes: list[str] = []
-    for shape in dict.fromkeys(map(_shape, unused)):
-        ins, outs = ([v.name for v in values if _shape(v) == shape] for values in (inputs, unused))
-        if len(ins) == len(outs) and set(shape) - {1}:
-            notes += [
-                f"Clients must send {name!r}, which has the shape of the unused output {out!r}. "
-                f'If it is state, put this in policy.toml:\n[inputs."{name}"]\nstate = "{out}"'
-                for name, out in zip(ins, outs, strict=True)
-            ]
-    return notes + [
-        f"Clients must send {value.name!r}. If it is the model's previous output, put this in "
-        f'policy.toml:\n[[inputs."{value.name}".parts]]\nprevious_action = true'
-        for value in inputs
-        if re.search(r"(prev|last).*action", value.name)
-    ]
-
-
-def _shape(value: onnx.ValueInfoProto) -> tuple[int, ...]:
-    return tuple(size if isinstance(size, int) else 1 for size in dims(value))

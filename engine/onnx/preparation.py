@@ -11,10 +11,11 @@ from ...adapters.manifest import Manifest
 from ...adapters.plan import Signature
 from ...core.errors import PolicyError
 from ...core.specs import Array, TensorSpec, describe
-from .conventions import Roles, default_inputs, ends_in_tanh, find_roles
+from .conventions import Roles
 from .devices import CPU, pass_threads
+from .exports import read_export
 from .graph import Graph, Port, with_outputs
-from .ports import find_ports, layouts
+from .ports import layouts
 from .proof import Probes, UnprovenError
 from .rebatch import rewrites
 from .sampling import samplers, seed_samplers
@@ -86,18 +87,17 @@ class _Preparation:
     def __init__(self, graph: Graph, manifest: Manifest, for_cpu: bool) -> None:
         self._graph, self._for_cpu = graph, for_cpu
         self._threads = threads = pass_threads() if graph.is_heavy else 1
-        self._roles = roles = find_roles(graph.model.graph, manifest)
-        self._ports = find_ports(graph.model.graph, roles.state, manifest)
-        self._conventions = default_inputs([p for p in self._ports if p.name not in roles.state])
+        self._export = export = read_export(graph, manifest, self._load)
+        self._roles = roles = export.roles
+        self._ports, self._conventions = [*export.ports], dict(export.defaults)
 
-        seeded = seed_samplers(with_outputs(graph.model, roles.outputs), self._run_once)
+        seeded = seed_samplers(with_outputs(export.model, roles.outputs), self._run_once)
         self._model = seeded.model
         self._ports += seeded.ports
         self._conventions |= seeded.declarations
-        # The file itself is the reference, unless it samples and so could never be compared with.
-        original = (
-            self._load(self._model) if seeded.ports else Session(graph.path, CPU, threads=threads)
-        )
+        # The file itself is the reference, unless its inputs or outputs have had to be changed.
+        changed = seeded.ports or export.model is not graph.model
+        original = self._load(self._model) if changed else Session(graph.path, CPU, threads=threads)
         count = 5 if graph.is_heavy else 21
         self._probes = Probes(original, self._ports, roles.outputs, count=count)
 
@@ -172,10 +172,9 @@ class _Preparation:
                         f"the output {name!r} has no axis of frames, so isn't a chunk"
                     )
                 chunk, shape = shape[0], shape[1:]
-            squashed = ends_in_tanh(self._model.graph, name)
-            outputs[key] = TensorSpec(shape, example[name].dtype, squashed=squashed)
+            outputs[key] = self._export.action_spec(name, TensorSpec(shape, example[name].dtype))
         return Signature(
-            {port.name: TensorSpec(port.row_shape, port.dtype) for port in inputs},
+            {port.name: self._export.input_spec(port) for port in inputs},
             outputs,
             chunk,
             state_bytes=sum(2 * example[name].nbytes for name in roles.state.values()),

@@ -18,7 +18,7 @@ def connection(model, observation_space=None, action_space=None, **playback):
         Spaces(to_specs(observation_space), to_specs(action_space)),
         Playback(**playback),
     )
-    return AsyncConnection(Route(model, spaces, playback), playback, OnLoop())
+    return AsyncConnection(Route(model, spaces, playback), playback, OnLoop(), action_space)
 
 
 def play(model, observations, seed=None, **options):
