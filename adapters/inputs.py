@@ -76,7 +76,8 @@ class InputAdapter:
         ):
             raise PolicyError(f"{where}: the model takes {target.dtype}, so arithmetic can't apply")
 
-        read_as = replace(target, dtype=np.dtype("f8")) if declared.given(*ARITHMETIC) else target
+        widened = replace(target, dtype=np.dtype("f8"), coding=None)
+        read_as = widened if declared.given(*ARITHMETIC) else target
         features: list[Feature] = []
         self._pieces: list[_Piece] = []
         for index, part in enumerate(parts):

@@ -34,7 +34,7 @@ def assert_is(space, action, expected):
     if isinstance(space, Tuple | Dict):
         assert type(action) is type(expected)
         assert len(action) == len(expected)
-        for key in space.keys() if isinstance(space, Dict) else range(len(space)):  # noqa: SIM118
+        for key in space.keys() if isinstance(space, Dict) else range(len(space)):
             assert_is(space[key], action[key], expected[key])
     else:
         assert (action.dtype, action.shape) == (space.dtype, space.shape)

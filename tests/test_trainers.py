@@ -136,7 +136,8 @@ def test_a_start_flag_is_set_at_the_first_step_only(tmp_path, flag, kind):
 def test_state_counts_only_if_it_reaches_the_action_at_some_step(tmp_path):
     text = """(float[1, 1] obs, float[1, 1] h_in, float[1, 1] c_in, float[1] state_ins)
         => (float[1, 1] output, float[1, 1] h_out, float[1, 1] c_out, float[1] state_outs) {
-        output = Neg(h_in)  h_out = Neg(c_in)  c_out = Neg(obs)  state_outs = Identity(state_ins) }"""
+        output = Neg(h_in)  h_out = Neg(c_in)  c_out = Neg(obs)
+        state_outs = Identity(state_ins) }"""
     policy = load_policy(write(tmp_path / "m.onnx", text))
     assert policy.spec.findings["state"] == {"h_in": "h_out", "c_in": "c_out"}
     assert np.ravel(play(policy, [[1.0], [2.0], [3.0]])).tolist() == [0, 0, -1]

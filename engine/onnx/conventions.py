@@ -122,11 +122,8 @@ def _first_of_stable_baselines3(
     if not outputs:
         return None
     first, *rest = outputs
-    if (
-        observed == ["input"]
-        and flow.follows_a_layer(first)
-        and not _CRITIC_WORDS & {*words(first)}
-    ):
+    normalises = not flow.follows_a_layer(first) and any(flow.follows(n, first) for n in rest)
+    if observed == ["input"] and not normalises and not _CRITIC_WORDS & {*words(first)}:
         return first
     if not (
         all(map(is_generated, outputs))

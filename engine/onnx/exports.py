@@ -9,7 +9,7 @@ import onnx
 from ...adapters.manifest import Input, Manifest
 from ...core.errors import PolicyError
 from ...core.specs import Array, TensorSpec
-from . import leapp, mlagents, recurrence, trainers
+from . import leapp, mlagents, recurrence, rllib, trainers
 from .conventions import Roles, default_inputs, find_roles
 from .flow import Flow
 from .graph import Graph, Port, sources, with_outputs
@@ -40,6 +40,8 @@ def read_export(graph: Graph, manifest: Manifest, load: _Load) -> Export:
     """Raises PolicyError, with what to declare, where only the author knows."""
     flow = Flow(graph.model)
     trainer = trainers.find_trainer(flow)
+    if trainer == "rllib":
+        flow = rllib.at_any_batch_size(flow)
     if manifest.action.output is None:
         flow = trainers.with_joined_branches(flow, trainer)
     roles = find_roles(flow, trainer, manifest)

@@ -57,11 +57,14 @@ class Flow:
         return self.follows(name, _A_LAYER)
 
     def origins(self, name: str, *, through: Collection[str] = LAYOUT_OPS) -> list[str]:
-        """The values that this one is put together from by those ops, in order."""
+        """The values that this one is put together from by those ops, in order, each once."""
         found: list[str] = []
-        pending = [name]
+        pending, seen = [name], set[str]()
         while pending:
-            node = self.made_by.get(value := pending.pop())
+            if (value := pending.pop()) in seen:
+                continue
+            seen.add(value)
+            node = self.made_by.get(value)
             if node is None or node.op_type not in through:
                 found.append(value)
             else:
@@ -77,6 +80,14 @@ class Flow:
     def shape(self, port: str) -> tuple[int, ...]:
         """As declared, with 1 for each size that is left open."""
         return tuple(size if isinstance(size, int) else 1 for size in dims(self._ports[port]))
+
+    def may_match(self, port: str, other: str) -> bool:
+        """Whether their declared shapes agree wherever both give a size."""
+        ours, theirs = dims(self._ports[port]), dims(self._ports[other])
+        return len(ours) == len(theirs) and all(
+            a == b or isinstance(a, str) or isinstance(b, str)
+            for a, b in zip(ours, theirs, strict=True)
+        )
 
     def size(self, port: str) -> int:
         return math.prod(self.shape(port))

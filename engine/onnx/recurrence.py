@@ -1,6 +1,5 @@
 """Finds recurrent state from the wiring of LSTM, GRU and RNN nodes, whatever its names."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -40,11 +39,11 @@ def wired_pairs(flow: Flow) -> dict[str, str]:
         for origin in flow.origins(slot.initial, through=LAYOUT_OPS | {"Mul"}):
             if origin in flow.inputs:
                 starts.setdefault(origin, []).append(slot.final)
-    ends = {name: Counter(flow.origins(name)) for name in flow.outputs} if starts else {}
+    ends = {name: {*flow.origins(name)} for name in flow.outputs} if starts else {}
     pairs: dict[str, str] = {}
     for name, finals in starts.items():
         for output, held in ends.items():
-            if held == Counter(finals) and flow.shape(name) == flow.shape(output):
+            if held == {*finals} and flow.may_match(name, output):
                 pairs.setdefault(name, output)
     return pairs
 

@@ -20,15 +20,16 @@ JOINED_LOGITS = "joined_logits"
 
 _LAYERS: dict[Trainer, re.Pattern[str]] = {
     "stable-baselines3": re.compile(
-        r"(^|\.)(mlp_extractor\.policy_net|latent_pi|action_net|actor\.mu\.\d+|q_net\.q_net"
-        r"|quantile_net\.quantile_net|features_extractor\.(cnn|extractors))\."
+        r"extractor\.(policy_net|cnn|extractors)\.|\b(latent_pi|q_net\.q_net|quantile_net)\."
     ),
-    "rl_games": re.compile(r"(^|\.)a2c_network\."),
-    "rllib": re.compile(r"(^|\.)(_logits\._model|encoder\.actor_encoder\.net)\."),
+    "rl_games": re.compile(r"\ba2c_network\."),
+    "rllib": re.compile(r"\b(_logits(_branch)?\._model|encoder\.(actor_)?encoder\.net)\."),
 }
+# TD3's and ARS's only layers. Anyone might call theirs so, so the nodes must bear it out.
+_PLAIN_LAYERS = re.compile(r"\b(mu\.\d+|action_net)\.")
 _LAYER_NAME = re.compile(r"(\w+)(\._model|\.net\.mlp)?(\.\d+)?\.(weight|bias)$")
 _RL_GAMES_DEVIATIONS = {"log_std", "logstd", "sigma"}
-_LINEAR_OPS = {"Add", "Gemm", "MatMul"}
+_LINEAR_OPS = {"Add", "Conv", "Gemm", "MatMul"}
 _CHOOSING_OPS = {"ArgMax", "Multinomial"}
 _ROUNDING_OPS = {"Bernoulli", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Round"}
 
@@ -37,6 +38,10 @@ def find_trainer(flow: Flow) -> Trainer | None:
     for trainer, layers in _LAYERS.items():
         if any(map(layers.search, flow.weights)):
             return trainer
+    if any(map(_PLAIN_LAYERS.search, flow.weights)) and any(
+        map(_is_from_stable_baselines3, flow.graph.node)
+    ):
+        return "stable-baselines3"
     # The names in rl_games' export notebooks, which trace the network without its player.
     if {"mu", "value"} <= {*flow.outputs} and _RL_GAMES_DEVIATIONS.intersection(flow.outputs):
         return "rl_games"
@@ -84,9 +89,18 @@ def input_spec(flow: Flow, trainer: Trainer | None, port: Port) -> TensorSpec:
     return TensorSpec(port.row_shape, port.dtype, coding="pixels" if pixels else None)
 
 
+def _is_from_stable_baselines3(node: onnx.NodeProto) -> bool:
+    """The older exporter names a node after its module, and the newer one notes its class."""
+    return "features_extractor/flatten" in node.name or any(
+        "stable_baselines3." in entry.value or "sb3_contrib." in entry.value
+        for entry in node.metadata_props
+        if entry.key == "pkg.torch.onnx.class_hierarchy"
+    )
+
+
 def _coding(flow: Flow, trainer: Trainer | None, output: str, squashed: bool) -> Coding | None:
     last, said = flow.last_ops(output), {*words(output)}
-    if last <= _ROUNDING_OPS | _CHOOSING_OPS:
+    if last <= _ROUNDING_OPS:
         return "whole"
     if last <= {"Softmax"} or (said & {"probs", "probabilities"} and "log" not in said):
         return "probabilities"
@@ -96,7 +110,7 @@ def _coding(flow: Flow, trainer: Trainer | None, output: str, squashed: bool) ->
     heads = _heads(flow, output)
     if trainer == "rl_games" and (output == "mu" or heads == {"mu"}):
         return "clamped"
-    if trainer == "rllib" and heads and heads <= {"_logits", "pi"}:
+    if trainer == "rllib" and heads and heads <= {"_logits", "_logits_branch", "pi"}:
         return "distribution"
     if trainer == "stable-baselines3" and squashed:
         return "normalized"
@@ -108,7 +122,7 @@ def _coding(flow: Flow, trainer: Trainer | None, output: str, squashed: bool) ->
 def _heads(flow: Flow, output: str) -> set[str]:
     """The names of the linear layers whose results the output holds, with "" for anything else."""
     found: set[str] = set()
-    for origin in flow.origins(output, through=LAYOUT_OPS | {"Clip"}):
+    for origin in flow.origins(output, through=LAYOUT_OPS | {"Clip", "Max", "Min"}):
         node = flow.made_by.get(origin)
         if not flow.inputs_of(origin):
             continue  # Such as deviations that are learnt apart from the observation.

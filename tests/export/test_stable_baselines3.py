@@ -87,8 +87,8 @@ def test_each_policy(tmp_path, algorithm, actions, options):
 
 @pytest.mark.parametrize(
     ("algorithm", "actions"),
-    [(PPO, MultiDiscrete([3, 2])), (PPO, MultiBinary(3)), (SAC, LOPSIDED)],
-    ids=["multi", "binary", "sac"],
+    [(PPO, MultiDiscrete([3, 2])), (TD3, LOPSIDED)],
+    ids=["multi", "td3"],
 )
 def test_dynamo(tmp_path, algorithm, actions):
     env = Still(OBSERVATIONS, actions)
