@@ -1,5 +1,6 @@
 """The last thing done to an action, for every client: it is checked, shaped and clipped."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,27 +8,26 @@ import numpy as np
 from ..core.replies import check_layout, non_finite_rows, with_broken_rows
 from ..core.rows import Prediction, any_in_row
 from ..core.specs import Array, ModelSpec
-from .fitting import Fit, fit_actions
+from .fitting import Fit
 
 
 class ActionGuard:
     """Turns a model's prediction into one that the env can take."""
 
-    def __init__(self, model: ModelSpec, route: ModelSpec, *, frames: int, finite: bool) -> None:
+    def __init__(self, model: ModelSpec, fits: Sequence[Fit], *, frames: int, finite: bool) -> None:
         """`frames` is how many of a chunk's frames the client will need. `finite` vouches for
         the model's values.
         """
         self._finite = finite
-        self._expected = model.actions or route.actions
+        self._expected = model.actions or {fit.key: fit.taken for fit in fits} or None
         self._frames = model.chunk or frames
-        fits = [] if route.actions is None else fit_actions(model.actions, route.actions)
         self._limits = [_Limits(fit) for fit in fits]
         given = model.actions or {}
         self._adjusts = any(
             fit.key not in given
             or fit.convert
-            or (fit.spec.bounds and not fit.in_range)
-            or (fit.source, fit.spec.shape, fit.spec.dtype)
+            or (fit.taken.bounds and not fit.in_range)
+            or (fit.source, fit.taken.shape, fit.taken.dtype)
             != (fit.key, given[fit.key].shape, given[fit.key].dtype)
             for fit in fits
         )
@@ -54,33 +54,30 @@ class ActionGuard:
 
 class _Limits:
     def __init__(self, fit: Fit) -> None:
-        self.source, self.key, self._convert = fit.source, fit.key, fit.convert
-        self._shape, self._dtype = tuple(size or 1 for size in fit.spec.shape), fit.spec.dtype
-        self._clip = self._range = None
-        if self._dtype.kind != "f":
-            self._range = None if fit.in_range else fit.spec.bounds
-        elif fit.spec.bounds is not None:
-            self._clip = _round_inwards(*fit.spec.bounds, self._dtype)
+        self.source, self.key, self._fit = fit.source, fit.key, fit
+        self._shape = tuple(size or 1 for size in fit.taken.shape)
+        self._typed: dict[np.dtype[Any], tuple[Array, Array]] = {}
 
     def apply(self, values: Array) -> tuple[Array, Array | None]:
-        """The values in the env's shape and type and, if discrete, the rows out of range."""
-        if self._convert is not None:
-            values = self._convert(values.reshape(*values.shape[:2], -1))
+        """The values in the env's shape, and the rows that it can't take."""
+        fit, outside = self._fit, None
+        if fit.convert is not None:
+            values = fit.convert(values.reshape(*values.shape[:2], -1))
         if values.shape[2:] != self._shape:
             values = values.reshape(*values.shape[:2], *self._shape)
-        if self._clip is not None:
-            if values.dtype.itemsize < self._dtype.itemsize:
-                values = values.astype(self._dtype)
-            values = np.minimum(np.maximum(values, self._clip[0]), self._clip[1])
-        outside = None
-        if self._range is not None:
-            outside = (values < self._range[0]) | (values > self._range[1])
-        if values.dtype != self._dtype:
-            with np.errstate(over="ignore", invalid="ignore"):
-                exact, values = values, values.astype(self._dtype)
-            # A narrower type wraps integers round, and makes infinities of large floats.
-            lost = ~np.isfinite(values) if self._dtype.kind == "f" else values != exact
-            outside = lost if outside is None else outside | lost
+        if fit.taken.bounds is not None and not fit.in_range:
+            low, high = fit.taken.bounds
+            if fit.taken.dtype.kind == "f":
+                if values.dtype not in self._typed:
+                    self._typed[values.dtype] = _round_inwards(low, high, values.dtype)
+                low, high = self._typed[values.dtype]
+                values = np.minimum(np.maximum(values, low), high)
+            else:
+                outside = (values < low) | (values > high)
+        if fit.convert is not None:
+            values = values.astype(fit.dtype, copy=False)
+        if fit.taken.dtype.kind == "f" and values.itemsize > fit.taken.dtype.itemsize:
+            outside = np.abs(values) > np.finfo(fit.taken.dtype).max  # It would become infinite.
         if outside is None or not np.count_nonzero(outside):
             return values, None
         return values, any_in_row(outside)

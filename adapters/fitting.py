@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -23,22 +25,31 @@ class Fit:
 
     source: str
     """The model's key."""
+    given: TensorSpec | None
+    """None if the model doesn't declare it."""
     key: str
-    spec: TensorSpec
+    taken: TensorSpec
     convert: _Convert | None = None
-    """Of [rows, frames, values]. Shaping, clipping and casting come after it."""
+    """Of [rows, frames, values]. Shaping and clipping come after it."""
     in_range: bool = False
     """It can give no value outside the env's bounds."""
 
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        """In which it is sent: the model's, unless it has been made into other integers."""
+        if self.given is None or (self.convert is not None and self.taken.dtype.kind != "f"):
+            return self.taken.dtype
+        return self.given.dtype
 
-def fit_actions(given: Specs | None, taken: Specs) -> list[Fit]:
-    """One for each of the env's actions. Raises MisfitError."""
-    if given is not taken and (
-        not taken or any(None in spec.shape or spec.dtype.hasobject for spec in taken.values())
-    ):
+
+def fit_actions(given: Specs | None, taken: Specs | None) -> list[Fit]:
+    """One for each action that a client gets. Raises MisfitError."""
+    if taken is None:
+        return [_as_it_is(key, spec) for key, spec in (given or {}).items()]
+    if not taken or any(None in spec.shape or spec.dtype.hasobject for spec in taken.values()):
         raise MisfitError("the env's actions must be numbers of a fixed shape")
-    if given is None or given is taken:
-        return [Fit(key, key, spec, in_range=spec.coding == "index") for key, spec in taken.items()]
+    if given is None:
+        return [Fit(key, None, key, spec) for key, spec in taken.items()]
     # First, since a client's spec may be far too large to make arrays of.
     if sum(map(_size, taken.values())) > sum(map(_size, given.values())):
         raise MisfitError(
@@ -54,12 +65,11 @@ def fit_actions(given: Specs | None, taken: Specs) -> list[Fit]:
     return [_fit(key, output, key, taken[key]) for key, output in given.items()]
 
 
-def unfitted(given: Specs | None) -> Specs | None:
-    """What a client gets that doesn't say what its env takes."""
-    if given is None or all(spec.coding != "clamped" for spec in given.values()):
-        return given
-    unit = np.array(-1.0), np.array(1.0)
-    return {key: replace(spec, bounds=unit, coding=None) for key, spec in given.items()}
+def _as_it_is(key: str, given: TensorSpec) -> Fit:
+    """For a client that doesn't say what its env takes."""
+    if given.coding == "clamped":
+        given = replace(given, bounds=(np.array(-1.0), np.array(1.0)))
+    return Fit(key, given, key, given, in_range=given.coding == "index")
 
 
 def _split(source: str, given: TensorSpec, taken: Specs) -> list[Fit]:
@@ -105,23 +115,26 @@ def _width(given: TensorSpec, taken: TensorSpec) -> int:
 
 def _fit(source: str, given: TensorSpec, key: str, taken: TensorSpec) -> Fit:
     if taken.dtype.kind == "f":
-        return Fit(source, key, taken, _continuous(given, taken))
+        return Fit(source, given, key, taken, _continuous(given, taken))
     if given.dtype.kind == "f" and given.coding not in ("index", "whole"):
-        return Fit(source, key, taken, _chosen(given, taken), in_range=True)
+        return Fit(source, given, key, taken, _chosen(given, taken), in_range=True)
     _check_shape(given, taken)
     if taken.bounds is None:
-        return Fit(source, key, taken)
+        return Fit(source, given, key, taken, np.rint if given.dtype.kind == "f" else None)
     low, high = (_flat(bound, taken) for bound in taken.bounds)
     if given.coding == "whole":
-        return Fit(source, key, taken, lambda values: np.clip(values, low, high))
+        return Fit(source, given, key, taken, lambda values: np.clip(values, low, high))
     if given.bounds is None:
-        return Fit(source, key, taken)
+        return Fit(source, given, key, taken)
     first, last = (_flat(bound, given) for bound in given.bounds)
     counted = given.coding == "index"
     start = np.where(np.isfinite(low), low, 0).astype(np.int64) * counted
     if np.any(first + start != low) or np.any(last + start != high):
         raise MisfitError(f"the policy chooses {_span(first, last)}, not {_span(low, high)}")
-    return Fit(source, key, taken, (lambda v: v + start) if start.any() else None, in_range=counted)
+    shifts = start.any() or given.dtype.kind == "f"
+    return Fit(
+        source, given, key, taken, (lambda v: v + start) if shifts else None, in_range=counted
+    )
 
 
 def _chosen(given: TensorSpec, taken: TensorSpec) -> _Convert:

@@ -6,18 +6,19 @@ from dataclasses import replace
 from ..core.checks import check_spelling, type_mismatch
 from ..core.errors import InvalidInputError, UnsupportedError
 from ..core.specs import UNNAMED, ModelSpec, Playback, Spaces, Specs, describe_all
-from .fitting import MisfitError, fit_actions, unfitted
+from .fitting import Fit, MisfitError, fit_actions
 from .pixels import with_envs_pixels
 
 
-def match(spec: ModelSpec, spaces: Spaces, playback: Playback) -> ModelSpec:
-    """The model's spec as a route presents it: the env's actions, and the agreed horizon."""
+def match(spec: ModelSpec, spaces: Spaces, playback: Playback) -> tuple[ModelSpec, list[Fit]]:
+    """The model's spec as a route presents it, with the env's actions and the agreed horizon; and
+    where each of those actions comes from.
+    """
     presented = replace(spec, observations=with_envs_pixels(spec, spaces.observations))
     problems = [*_observation_problems(presented, spaces)]
-    actions = unfitted(spec.actions) if spaces.actions is None else spaces.actions
+    fits: list[Fit] = []
     try:
-        if spaces.actions is not None:
-            fit_actions(spec.actions, spaces.actions)
+        fits = fit_actions(spec.actions, spaces.actions)
     except MisfitError as error:
         problems.append(str(error))
     if problems:
@@ -34,11 +35,11 @@ def match(spec: ModelSpec, spaces: Spaces, playback: Playback) -> ModelSpec:
         )
     if playback.ensemble is None:
         playback = replace(playback, ensemble=spec.ensemble)
-    floats = all(taken.dtype.kind == "f" for taken in (actions or {}).values())
-    presented = replace(presented, actions=actions, continuous=spec.continuous and floats)
-    return replace(
-        presented, horizon=agree_horizon(presented, playback), ensemble=playback.ensemble
-    )
+    actions = {fit.key: replace(fit.taken, dtype=fit.dtype) for fit in fits}
+    continuous = spec.continuous and all(action.dtype.kind == "f" for action in actions.values())
+    presented = replace(presented, actions=actions or None, continuous=continuous)
+    horizon = agree_horizon(presented, playback)
+    return replace(presented, horizon=horizon, ensemble=playback.ensemble), fits
 
 
 def agree_horizon(spec: ModelSpec, playback: Playback) -> int:

@@ -51,11 +51,11 @@ class Route(RuntimeModel):
         `shared` is the budget of a server on which other routes use the model too.
         """
         self._model = model = model.for_spaces(spaces)
-        self.spec = match(model.spec, spaces, playback)
+        self.spec, fits = match(model.spec, spaces, playback)
         self.fuses_predicts = model.fuses_predicts
         self.wants_history = model.wants_history and self.spec.horizon > 1
         frames = self.spec.horizon + playback.prefetch
-        self._guard = ActionGuard(model.spec, self.spec, frames=frames, finite=model.checks_values)
+        self._guard = ActionGuard(model.spec, fits, frames=frames, finite=model.checks_values)
         self._converts_pixels = self.spec.observations is not model.spec.observations
         self._mask = np.frombuffer(secrets.token_bytes(16), np.uint64)
         self._shared = shared is not None

@@ -1,6 +1,5 @@
 """Gymnasium spaces as specs, and the values in them as flat, named leaves."""
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from ..core.errors import InvalidInputError
 from ..core.nesting import branches, flatten, nest
-from ..core.specs import BYTES, UNNAMED, Spaces, Specs, TensorSpec
+from ..core.specs import BYTES, UNNAMED, Array, Spaces, Specs, Tensors, TensorSpec
 
 
 def to_specs(space: Any) -> Specs | None:
@@ -31,10 +30,24 @@ def to_spaces(observation_space: Any, action_space: Any) -> Spaces:
     return Spaces(to_specs(observation_space), actions)
 
 
-def assembler(space: Any) -> Callable[[Mapping[str, Any]], Any]:
-    """`assemble` for this space. Without one, nested keys make dicts."""
+def assembler(space: Any) -> Callable[[Tensors], Any]:
+    """From leaves to a value in this space's structure and types. With none, to nested dicts."""
+    if (specs := to_specs(space)) is None:
+        return nest
+    if [*specs] == [UNNAMED]:
+        dtype = specs[UNNAMED].dtype
+        return lambda leaves: _typed(leaves[UNNAMED], dtype)
     tree = _tree(space)
-    return functools.partial(assemble, tree) if isinstance(tree, dict | tuple) else nest
+    return lambda leaves: assemble(tree, in_types(leaves, specs))
+
+
+def in_types(actions: Tensors, specs: Specs) -> Tensors:
+    """A server sends the model's types, having checked that the values fit the env's."""
+    return {key: _typed(values, specs[key].dtype) for key, values in actions.items()}
+
+
+def _typed(values: Array, dtype: np.dtype[Any]) -> Array:
+    return values if values.dtype == dtype else values.astype(dtype)
 
 
 def assemble(space: Any, leaves: Mapping[str, Any], key: str = UNNAMED) -> Any:

@@ -171,3 +171,16 @@ def test_a_rollout_gives_the_policy_the_envs_action_masks(tmp_path, make):
         x = Where(action_masks, obs, never)  actions = ArgMax <axis = 1, keepdims = 0> (x) }"""
     policy = load_policy(write(tmp_path / "m.onnx", text, never=np.float32(-1e8)))
     assert evaluate([Task(make)], policy, Settings(episodes=3))["mean_return"] == 5
+
+
+class Strict(Masked):
+    action_space = Tuple([Box(0, 1, (2,), np.float64), Box(-1, 1, (3,), np.float16)])
+
+    def step(self, action):
+        assert_is(self.action_space, action, (SCORES[:2], np.float16(SCORES[2:])))
+        return SCORES, 1.0, True, False, {}
+
+
+def test_a_rollout_steps_the_env_in_its_own_types(tmp_path):
+    summary = evaluate([Task(Strict)], load_policy(graph(tmp_path, ECHO)), Settings(episodes=2))
+    assert (summary["complete"], summary["mean_return"]) == (True, 1)

@@ -20,7 +20,7 @@ from ...core.rows import RowFault
 from ...core.scheduling import OnLoop
 from ...core.specs import UNNAMED, Array, Tensors
 from ..results.records import EpisodeResult
-from ..spaces import assemble, to_specs
+from ..spaces import assemble, in_types, to_specs
 from .envs import ACTION_MASKS, Envs, Stepped, global_randomness, success_of
 from .hooks import EpisodeInfo, Step
 from .journal import Journal
@@ -55,6 +55,7 @@ class Group:
         self._keys = [key for key in offered if read is None or key in read or key == UNNAMED]
         reads_masks = ACTION_MASKS in (read or {}) and ACTION_MASKS not in offered
         self._masked = reads_masks and envs.has_action_masks()
+        self._action_specs = to_specs(envs.action_space) or {}
 
         self._playing: dict[int, EpisodeInfo] = {}
         self._lanes: list[int] = []  # Those in `_playing`, in order.
@@ -76,7 +77,7 @@ class Group:
             if self._settings.rate_hz is not None:
                 await self._pace(1 / self._settings.rate_hz)
             if self._lanes:
-                self._advance(actions)
+                self._advance(in_types(actions, self._action_specs))
             if self._journal.due(time.perf_counter()):
                 self._journal.flush()
                 await asyncio.sleep(0)  # A model in this process may never yield.
