@@ -1,13 +1,13 @@
 """Gymnasium spaces as specs, and the values in them as flat, named leaves."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from ..core.errors import InvalidInputError
-from ..core.nesting import branches, flatten
-from ..core.specs import BYTES, UNNAMED, Specs, TensorSpec
+from ..core.nesting import branches, flatten, nest
+from ..core.specs import BYTES, UNNAMED, Array, Spaces, Specs, Tensors, TensorSpec
 
 
 def to_specs(space: Any) -> Specs | None:
@@ -19,6 +19,35 @@ def to_specs(space: Any) -> Specs | None:
         return None
     specs = {key: _leaf_spec(leaf) for key, leaf in flatten(_tree(space)).items()}
     return {key: spec for key, spec in specs.items() if spec is not None}
+
+
+def to_spaces(observation_space: Any, action_space: Any) -> Spaces:
+    """Raises InvalidInputError for an action that has a part which no tensor can be."""
+    actions = to_specs(action_space)
+    for key, leaf in flatten(_tree(action_space)).items():
+        if actions is not None and key not in actions:
+            raise InvalidInputError(f"the env's actions must be numbers of a fixed shape: {leaf}")
+    return Spaces(to_specs(observation_space), actions)
+
+
+def assembler(space: Any) -> Callable[[Tensors], Any]:
+    """From leaves to a value in this space's structure and types. With none, to nested dicts."""
+    if (specs := to_specs(space)) is None:
+        return nest
+    if [*specs] == [UNNAMED]:
+        dtype = specs[UNNAMED].dtype
+        return lambda leaves: _typed(leaves[UNNAMED], dtype)
+    tree = _tree(space)
+    return lambda leaves: assemble(tree, in_types(leaves, specs))
+
+
+def in_types(actions: Tensors, specs: Specs) -> Tensors:
+    """A server sends the model's types, having checked that the values fit the env's."""
+    return {key: _typed(values, specs[key].dtype) for key, values in actions.items()}
+
+
+def _typed(values: Array, dtype: np.dtype[Any]) -> Array:
+    return values if values.dtype == dtype else values.astype(dtype)
 
 
 def assemble(space: Any, leaves: Mapping[str, Any], key: str = UNNAMED) -> Any:

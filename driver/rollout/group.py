@@ -20,8 +20,8 @@ from ...core.rows import RowFault
 from ...core.scheduling import OnLoop
 from ...core.specs import UNNAMED, Array, Tensors
 from ..results.records import EpisodeResult
-from ..spaces import assemble, to_specs
-from .envs import Envs, Stepped, global_randomness, success_of
+from ..spaces import assemble, in_types, to_specs
+from .envs import ACTION_MASKS, Envs, Stepped, global_randomness, success_of
 from .hooks import EpisodeInfo, Step
 from .journal import Journal
 from .messages import Blame, Job, Setback, WorkerLostError
@@ -53,6 +53,9 @@ class Group:
         self._stepper = Stepper(model, envs.size, job.settings.playback, OnLoop())
         offered, read = to_specs(envs.observation_space) or {}, model.spec.observations
         self._keys = [key for key in offered if read is None or key in read or key == UNNAMED]
+        reads_masks = ACTION_MASKS in (read or {}) and ACTION_MASKS not in offered
+        self._masked = reads_masks and envs.has_action_masks()
+        self._action_specs = to_specs(envs.action_space) or {}
 
         self._playing: dict[int, EpisodeInfo] = {}
         self._lanes: list[int] = []  # Those in `_playing`, in order.
@@ -68,17 +71,26 @@ class Group:
 
     async def run(self) -> None:
         while self._refill():
-            actions, faults = await self._stepper.step(self._envs.observations(self._keys))
+            actions, faults = await self._stepper.step(self._observations())
             for fault in faults:
                 self._policy_failed(fault)
             if self._settings.rate_hz is not None:
                 await self._pace(1 / self._settings.rate_hz)
             if self._lanes:
-                self._advance(actions)
+                self._advance(in_types(actions, self._action_specs))
             if self._journal.due(time.perf_counter()):
                 self._journal.flush()
                 await asyncio.sleep(0)  # A model in this process may never yield.
         await self._stepper.close()
+
+    def _observations(self) -> Tensors:
+        observations = self._envs.observations(self._keys)
+        if not self._masked:
+            return observations
+        given = np.reshape(self._envs.action_masks(self._lanes), (len(self._lanes), -1))
+        masks = np.ones((self._envs.size, given.shape[1]), bool)
+        masks[self._lanes] = given
+        return {**observations, ACTION_MASKS: masks}
 
     def _refill(self) -> bool:
         """Starts episodes in the free lanes. False when there is nothing left to play."""
