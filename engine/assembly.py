@@ -82,7 +82,9 @@ def load_language_bundle(bundle: Bundle, device: DeviceChoice) -> "LanguageModel
         checkpoint = _checkpoint(bundle)
         if not checkpoint.architecture.has_head:
             raise PolicyError(f"the model in {bundle.folder} gives no logits, so it writes no text")
-        return LanguageModel(bundle, checkpoint, bundle.checked_profile(checkpoint.files), device)
+        profile = bundle.checked_profile(checkpoint.files)
+        with _naming(bundle):
+            return LanguageModel(bundle, checkpoint, profile, device)
 
 
 def _checkpoint(bundle: Bundle) -> "Checkpoint":

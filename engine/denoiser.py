@@ -108,7 +108,9 @@ class Denoiser:
         probe = inputs, _probe(self.noise, rng), sorted({0, count // 2, count - 1})
         with explaining(f"{self._graphs.step.path} doesn't run on {self._device}"):
             got, expected = self.sample(*probe), Denoiser(self._graphs, CPU).sample(*probe)
-        difference = check_agreement(self._device, "the denoiser's sample", got, expected)
+        difference = check_agreement(
+            self._device, f"the sample of the denoiser {self._graphs.step.path}", got, expected
+        )
         return Placement(self._device, [self._encoder, self._step], [difference])
 
 

@@ -60,8 +60,10 @@ class Admin:
         try:
             if Bundle.open(offered[name]).is_python:
                 raise UnsupportedError("a Python policy can only be named when the server starts")
+            log.info("loading", name=name)
             return load_policy(offered[name], device=self._device)
         except PolicyError as error:
+            log.warning("not loaded", name=name, error=str(error))
             raise InvalidInputError(str(error)) from None
 
 

@@ -32,4 +32,5 @@ def configure_logging(log_format: LogFormat) -> None:
     )
     logging.basicConfig(handlers=[handler], level=logging.INFO, force=True)
     logging.getLogger("picows").setLevel(logging.WARNING)  # It tells of every connection.
+    logging.getLogger("onnx_ir").setLevel(logging.WARNING)  # And this of every rewrite.
     logging.captureWarnings(True)

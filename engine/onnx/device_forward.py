@@ -19,6 +19,9 @@ from .preparation import prepare
 from .session import explaining
 from .staging import DevicePixels
 
+_CANT_CAPTURE = "cannot use the graph capture feature"
+"""ONNX Runtime's refusal of a graph with control flow, or with nodes on the CPU."""
+
 
 class DeviceForward(Forward):
     """It also serves +fp16 on the CPU, which shows what half precision would cost."""
@@ -48,13 +51,20 @@ class DeviceForward(Forward):
         self._actions = prepared.roles.actions
         self._pixels: dict[str, DevicePixels] = {}
 
-        load = functools.partial(DevicePass, graph, prepared, device, self.options)
-        self._load_again = load if "graphs" in self.options and prepared.state else None
+        load = functools.partial(DevicePass, graph, prepared, device)
         wanted = "".join(f" +{option}" for option in sorted(self.options))
         with explaining(f"{graph.path} doesn't run on {device}{wanted}"):
-            self._pass = load()
+            try:
+                self._pass = load(self.options)
+            except Exception as error:
+                if _CANT_CAPTURE not in str(error):
+                    raise
+                self.options -= {"graphs"}
+                self._pass = load(self.options)
             # A lossy option is judged by the bundle's pairs, which were recorded on the CPU.
             differences = [] if self.options & LOSSY_OPTIONS else [self._pass.compare()]
+        recaptures = "graphs" in self.options and prepared.state
+        self._load_again = functools.partial(load, self.options) if recaptures else None
         placed = Placement(device, [self._pass.session], differences)
         self.findings = placed.findings() | prepared.findings
 

@@ -20,7 +20,7 @@ from .preparation import Prepared
 from .staging import DevicePixels, PinnedBuffers
 from .tuning import tuned_device, tuned_model
 
-_MAX_ROWS, _MAX_HEAVY_ROWS = 4096, 64
+_MAX_ROWS, _MAX_SLOW_ROWS = 4096, 64
 _MAX_RUN_BYTES = 2**27
 """Of one run's inputs. WebGPU promises no larger buffer, and activations are many times more."""
 _CAPTURED_POOL_BYTES = 2**25
@@ -38,10 +38,12 @@ class DevicePass:
     ) -> None:
         """Its pools have at least `num_cells`."""
         self._device, self._probes, self._roles = device, prepared.probes, prepared.roles
+        self._path = graph.path
         self._ports, self._state = prepared.inputs, prepared.state
         self._actions = [*dict.fromkeys(self._roles.actions.values())]
         self._results = [*self._actions, *[RESIDUE] * bool(self._state)]
-        most = _MAX_HEAVY_ROWS if graph.is_heavy else _MAX_ROWS
+        slow = graph.is_heavy or device.is_software
+        most = min(_MAX_ROWS, _MAX_SLOW_ROWS) if slow else _MAX_ROWS
         fitting = max(1, _MAX_RUN_BYTES // sum(port.num_bytes for port in prepared.ports))
         self._max_rows = min(most, fitting) if prepared.refusal is None else 1
         self._pinned = PinnedBuffers() if "pinned" in options else None
@@ -111,7 +113,9 @@ class DevicePass:
         _, expected = self._probes.stacked([row for size in self._trials for row in range(size)])
         what = "with +graphs, the output" if self._is_captured else "the output"
         return max(
-            check_agreement(self._device, f"{what} {name!r}", values, expected[name])
+            check_agreement(
+                self._device, f"{what} {name!r} of {self._path}", values, expected[name]
+            )
             for name, values in got.items()
         )
 

@@ -165,4 +165,8 @@ def probe(port: Port, index: int, rng: np.random.Generator) -> Array:
         values = rng.random(port.shape)  # Some inputs, such as images, are never negative.
     else:
         values = rng.normal(scale=_SCALES[index % len(_SCALES)], size=port.shape)
-    return np.asarray(values, port.dtype)
+    values = np.asarray(values, port.dtype)
+    if (port.dtype == bool or "mask" in port.name) and values.ndim and values.shape[-1] > 1:
+        # Whichever value hides an entry, a mask that hid them all would make attention NaN.
+        values[..., index % 2], values[..., 1 - index % 2] = 1, 0
+    return values

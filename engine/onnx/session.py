@@ -156,4 +156,4 @@ def explaining(failure: str) -> Generator[None]:
 def brief(error: Exception) -> str:
     """The end of an ONNX Runtime error, which is where it says what is wrong."""
     text = " ".join(str(error).split()).rpartition(" was false. ")[2]
-    return text if len(text) <= 240 else "..." + text[-240:]
+    return text if len(text) <= 240 else "... " + text[-240:].partition(" ")[2]

@@ -47,7 +47,8 @@ def start() -> Device:
             raise _unavailable(cause)
         if not _plugins() or (adapter := _adapter()) is None:
             raise _unavailable(
-                "no GPU was found. On Linux it needs libvulkan.so.1 and the card's Vulkan driver"
+                "no GPU was found. On Linux it needs libvulkan.so.1 and the card's Vulkan driver. "
+                f"To test on a software adapter, set {_ALLOW_SOFTWARE}=1"
             )
         if adapter.is_software and os.environ.get(_ALLOW_SOFTWARE) != "1":
             raise _unavailable(

@@ -64,7 +64,7 @@ class LanguageModel(TextModel):
         precision = "int8" if declared.int8 else "float16" if self.options else "float32"
         cells = declared.num_cells or min(DEFAULT_POOL_BYTES // cell_bytes(shape, precision), 2**20)
         threads, weights = pass_threads(), checkpoint.weights
-        with explaining(f"the model in {bundle.folder} doesn't run on {device}"):
+        with explaining(f"the model doesn't run on {device}"):
             decoder = Decoder(
                 shape, weights, device, precision=precision, num_cells=cells, threads=threads
             )

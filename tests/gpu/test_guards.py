@@ -78,8 +78,9 @@ def test_a_device_with_one_wrong_kernel_stops_the_load(name, monkeypatch):
 
     monkeypatch.setattr(lowering, "_ON_ANY_GPU", dict.fromkeys(["MatMul", "Gemm"], slightly_wrong))
     monkeypatch.setattr(Pairs, "verify", lambda *_: 0.0)
-    with pytest.raises(PolicyError, match=f"{DEVICE} .* disagrees with the CPU"):
+    with pytest.raises(PolicyError, match=f"{DEVICE} .* disagrees with the CPU") as refusal:
         load_policy(kinds.source(name), device=DEVICE)
+    assert str(kinds.source(name)) in str(refusal.value)
 
 
 def test_a_captured_graph_that_ignores_its_inputs_stops_the_load(monkeypatch):
@@ -115,6 +116,21 @@ def test_inspect_and_the_log_name_a_node_that_stays_on_the_cpu(tmp_path, device)
     with Server(path, kinds.source("language"), "--device", DEVICE) as server:
         events = [json.loads(line) for line in server.log]  # Nothing else writes there.
     assert [event["nodes"] for event in events if "nodes" in event] == [["Det 'volume'"]]
+
+
+def test_a_graph_that_cant_be_captured_runs_without_that_option(tmp_path):
+    text = "(float[1, 2, 2] obs) => (float[1] actions) { x = Det(obs)  actions = Neg(x) }"
+    policy = load_policy(graphs.write(tmp_path / "a.onnx", text), device=f"{DEVICE}+graphs+overlap")
+    assert policy.spec.findings["options"] == ["overlap"]
+
+
+@pytest.mark.parametrize("hidden", ["Identity", "Not"])
+def test_no_probe_has_a_mask_that_hides_everything(tmp_path, hidden):
+    text = f"""(float[1, 3] obs, bool[1, 3] padding) => (float[1, 3] actions) {{
+        hidden = {hidden}(padding)  scores = Where(hidden, never, obs)
+        actions = Softmax(scores) }}"""
+    path = graphs.write(tmp_path / "a.onnx", text, never=np.float32(-np.inf))
+    assert load_policy(path, device=DEVICE).spec.findings["batched"]
 
 
 def test_auto_never_takes_a_software_adapter(device):
