@@ -10,7 +10,7 @@ from . import noise
 from .chain import Chain
 from .history import Frames
 from .manifest import Action, Declarations
-from .parts import Sources
+from .parts import Feature, Sources
 
 
 class ActionAdapter:
@@ -57,6 +57,11 @@ class ActionAdapter:
             *self._after.described,
             *([] if action.choose is None else [f"{action.choose} over {profile.output.kind}"]),
         ]
+
+    @property
+    def base(self) -> Feature | None:
+        """What `relative_to` adds."""
+        return self._base
 
     def __call__(self, chunks: Array, now: Frames) -> Array:
         """[rows, frames, *spec.shape] from the model's finite [rows, frames, ...]."""

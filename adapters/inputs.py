@@ -34,7 +34,7 @@ class _Piece:
     """A feature, or a window over it."""
 
     def __init__(self, feature: Feature, stage: Stage, target: TensorSpec, where: str) -> None:
-        self._feature = feature
+        self.feature = feature
         self.size = feature.size * stage.history
         self.text = feature.text
         self.window: Window | None = None
@@ -53,12 +53,12 @@ class _Piece:
             raise PolicyError(f"{where}: {stray[0]} does nothing without history")
 
     def __call__(self, batch: Batch) -> Array:
-        now = self._feature.compute(batch.now)
+        now = self.feature.compute(batch.now)
         if self.window is None or batch.cells is None:
             return now
         past = None
         if batch.past is not None and batch.counts is not None:
-            past = batch.counts, self._feature.compute(batch.past)
+            past = batch.counts, self.feature.compute(batch.past)
         return self.window.advance(batch.cells, batch.now.steps, now, past)
 
 
@@ -90,6 +90,8 @@ class InputAdapter:
             self._pieces = [_Piece(joined, declared, target, where)]
             self.described.append(self._pieces[0].text)
         self._check_layout(where, parts, declared)
+        self.features = [(p.feature, p.size // p.feature.size) for p in self._pieces]
+        """Those that fill the input, in order, each with the length of its history."""
         self.history_bytes = sum(p.window.episode_bytes for p in self._pieces if p.window)
         self.reach = max((p.window.reach for p in self._pieces if p.window), default=0)
         (first, *others), remembers = features, self.history_bytes > 0

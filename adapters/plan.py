@@ -1,13 +1,13 @@
 """All the adapters of one policy, built from its declarations and its model's signature."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..core.episodes import Cells
+from ..core.episodes import Cells, RowsRefusedError
 from ..core.errors import PolicyError, UnsupportedError, listed, nearest
 from ..core.ids import seeds_from_ids
 from ..core.rows import History, PredictRequest, take
@@ -15,6 +15,7 @@ from ..core.specs import BYTES, Array, ModelSpec, Playback, Specs, Tensors
 from . import imaging
 from .actions import ActionAdapter, adapts
 from .history import Frames, PastChunks
+from .infinity import Bounded, InfinityCheck, infinity_faults
 from .inputs import Batch, InputAdapter
 from .manifest import Input, Manifest
 from .matching import agree_horizon
@@ -37,6 +38,8 @@ class Signature:
     """What a recurrent model keeps for each episode."""
     conventions: Mapping[str, Input] = field(default_factory=dict[str, Input])
     """How to fill the inputs that policy.toml doesn't mention, if not from keys of their names."""
+    bounded: Mapping[str, Bounded] = field(default_factory=dict[str, Bounded])
+    """For the inputs in which the model may bound some values. No other may be infinite."""
 
 
 class Plan:
@@ -66,6 +69,13 @@ class Plan:
                 )
             )
 
+        self._infinity_checks = [*self._checks(signature)]
+        self._narrowed = {
+            name: bounded.dtype
+            for name, bounded in signature.bounded.items()
+            if bounded.dtype != signature.inputs[name].dtype and not self._inputs[name].lone_camera
+        }
+        self._may_overflow = bool(self._narrowed or manifest.inputs.keys() & declared.keys())
         self._defaults = sources.defaults
         self._observations = sources.observations
         self._images = [key for key, spec in sources.observations.items() if spec.image]
@@ -176,11 +186,25 @@ class Plan:
         """
         imaging.prepare(self._cameras, batch)
 
-    def inputs(self, batch: Batch) -> Tensors:
-        """The model's inputs. Histories advance, in the cells that the batch writes."""
+    def inputs(self, batch: Batch, *, finite: bool) -> Tensors:
+        """The model's inputs. Histories advance, in the cells that the batch writes.
+
+        `finite` is whether all the observations are. Raises RowsRefusedError for the rows in which
+        an infinity would reach the model where it isn't bounded.
+        """
         if self.has_cameras and not batch.now.images:
             self.prepare_images(batch)
-        return {name: fill(batch) for name, fill in self._fillers.items()}
+        if finite:
+            try:
+                return (
+                    self._fill_without_overflow(batch) if self._may_overflow else self._fill(batch)
+                )
+            except FloatingPointError:
+                pass  # What overflowed may yet be clipped, and the other rows are sound.
+        with np.errstate(all="ignore"):
+            if faults := infinity_faults(self._infinity_checks, batch):
+                raise RowsRefusedError(faults)
+            return self._fill(batch)
 
     def actions(self, outputs: Tensors, batch: Batch) -> Tensors:
         """The actions for the model's finite outputs, both [rows, frames, ...]."""
@@ -208,6 +232,26 @@ class Plan:
         if batch.last_action is None:
             return chunks
         return np.insert(chunks, 0, batch.last_action[row], axis=1)
+
+    def _checks(self, signature: Signature) -> Iterator[InfinityCheck]:
+        for name, adapter in self._inputs.items():
+            bounded = signature.bounded.get(name) or Bounded.nowhere(signature.inputs[name].dtype)
+            yield InfinityCheck(f"the input {name!r}", adapter.features, bounded)
+        if self._action is not None and (base := self._action.base) is not None:
+            yield InfinityCheck(
+                "relative_to", [(base, 1)], Bounded.nowhere(self._action.spec.dtype)
+            )
+
+    def _fill(self, batch: Batch) -> Tensors:
+        return {name: fill(batch) for name, fill in self._fillers.items()}
+
+    def _fill_without_overflow(self, batch: Batch) -> Tensors:
+        """The processor flags an overflow as it happens, so no value need be looked at again."""
+        with np.errstate(all="raise", under="ignore"):
+            inputs = self._fill(batch)
+            for name, dtype in self._narrowed.items():
+                inputs[name].astype(dtype)  # As the model will, but here it raises.
+        return inputs
 
     def _past(self, history: History, seeds: Array | None, cells: Cells | None) -> Frames:
         owners = history.owners()

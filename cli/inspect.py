@@ -63,6 +63,7 @@ def _describe(model: Mapping[str, Any]) -> list[str]:
         named = [(key, model.get(key)) for key in ("alias", "source", "version")]
         return table([*named, *_device(model), *language])
     batched = {True: "yes", False: "no, row by row", None: None}[model.get("batched")]
+    probed = model.get("probed")
     noise = "from the episode's seed" if model["reproducible"] else "not reproducible"
     return table(
         [
@@ -78,12 +79,8 @@ def _describe(model: Mapping[str, Any]) -> list[str]:
             *((f"input {name}", parts) for name, parts in plan.get("inputs", {}).items()),
             *model.get("declared", {}).items(),
             ("state", [f"{name} from {output}" for name, output in model.get("state", {}).items()]),
-            (
-                "noise",
-                noise
-                if "plan" in model and (model["samples"] or not model["reproducible"])
-                else None,
-            ),
+            ("noise", noise if model["samples"] and ("plan" in model or probed) else None),
+            ("probed", "not yet: that takes a first request" if probed is False else None),
             (
                 "output",
                 ", ".join([*model.get("action_outputs", ()), *_meaning(profile, "output")]) or None,

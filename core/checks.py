@@ -8,10 +8,12 @@ import numpy as np
 
 from .errors import InvalidInputError, listed
 from .ids import EPISODE_ID, format_episode_id
+from .replies import non_finite_rows
 from .rows import History, PredictRequest, RowFault, any_in_row
 from .specs import BYTES, UNNAMED, Array, ModelSpec, Tensors, TensorSpec, describe, describe_all
 
 _INT64, _UINT64 = np.dtype(np.int64), np.dtype(np.uint64)
+_FLOAT32_MAX = np.array([np.finfo(np.float32).max])  # An array, so that float16 is widened to it.
 
 
 def check_request(
@@ -110,6 +112,35 @@ def type_mismatch(given: np.dtype[Any], wanted: TensorSpec) -> str | None:
             "or declare the image in policy.toml"
         )
     return None
+
+
+def all_finite(request: PredictRequest) -> bool:
+    """Whether its observations and history are. It is the only look at them that most get."""
+    for values in request.observations.values():
+        if values.dtype.kind == "f" and np.count_nonzero(np.isfinite(values)) != values.size:
+            return False
+    return request.history is None or non_finite_rows(request.history.observations) is None
+
+
+def float32_faults(observations: Tensors) -> list[RowFault]:
+    """A fault for each row that would be infinite as float32, for a model that declares nothing."""
+    found: dict[int, RowFault] = {}
+    for key, values in observations.items():
+        if values.dtype.kind == "f" and np.count_nonzero(huge := np.abs(values) > _FLOAT32_MAX):
+            error = infinity_error(_name(key), _FLOAT32_MAX.dtype)
+            found |= {r: RowFault(r, error) for r in np.flatnonzero(any_in_row(huge)).tolist()}
+    return [found[row] for row in sorted(found)]
+
+
+def infinity_error(
+    what: str, dtype: np.dtype[Any], *, history_step: int | None = None
+) -> InvalidInputError:
+    holds = "holds" if history_step is None else "held"
+    when = "" if history_step is None else f" at step {history_step}, which its history needs"
+    return InvalidInputError(
+        f"{what} {holds} infinity, or overflows {dtype}{when}, and nothing is seen to bound it. "
+        "Send a finite value, or declare `clip` for it in policy.toml"
+    )
 
 
 def nan_faults(request: PredictRequest) -> list[RowFault]:

@@ -86,11 +86,18 @@ class ModelSpec:
     seeded: bool = True
     """It may read the rows' seeds."""
     reproducible: bool = True
-    """False where it is known to draw noise that a seed doesn't fix."""
+    """False where it draws noise that a seed doesn't fix, and while it `awaits_probe`."""
     version: str | None = None
     """A hash of the policy's files."""
     findings: Mapping[str, Any] = field(default_factory=dict[str, Any])
     """What was found and decided at load, as JSON values, for `motorpool inspect`."""
+
+    @cached_property
+    def awaits_probe(self) -> bool:
+        """It is a Python model that declares no shapes and has yet to answer a row. Once it has,
+        another spec replaces this one, with what the probe found.
+        """
+        return self.findings.get("probed") is False
 
     @cached_property
     def sole_key(self) -> str | None:

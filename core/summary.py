@@ -15,7 +15,7 @@ def summarize(spec: ModelSpec) -> dict[str, Any]:
         "ensemble": spec.ensemble,
         "stateful": spec.stateful,
         "recurrent": spec.recurrent,
-        "samples": spec.seeded,
+        "samples": spec.seeded or not (spec.reproducible or spec.awaits_probe),
         "reproducible": spec.reproducible,
         **spec.findings,
     }

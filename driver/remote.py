@@ -80,10 +80,12 @@ class RemoteModel(RuntimeModel):
         results = await self._send(route_id, requests, self._endpoint.timeout_s)
         for result in results:
             if not isinstance(result, Prediction):
-                return await self._retry(
-                    route_id, requests, results, start + self._endpoint.timeout_s
-                )
+                deadline = start + self._endpoint.timeout_s
+                results = await self._retry(route_id, requests, results, deadline)
+                break
             self._versions = result.versions
+        if self.spec.awaits_probe and any(isinstance(result, Prediction) for result in results):
+            await self._learn_verdict()
         return results
 
     async def reset_adapter(self, episodes: Array) -> None:
@@ -149,6 +151,21 @@ class RemoteModel(RuntimeModel):
             for i, result in zip(again, fresh, strict=True):
                 results[i] = result
         return results
+
+    async def _learn_verdict(self) -> None:
+        """Takes what the server's probe found into the spec. After a failure it is asked again."""
+        message = pb.ListModelsRequest().SerializeToString()
+        try:
+            data = await self._link.call("PolicyService/ListModels", message, _RESET_TIMEOUT_S)
+        except MotorpoolError as error:
+            log.info("the model's spec is still as it was resolved: %s", error)
+            return
+        for model in pb.ListModelsResponse.FromString(data).models:
+            if model.alias == self.alias:
+                found = spec_codec.decode_model_spec(model.spec)
+                self.spec = replace(
+                    self.spec, reproducible=found.reproducible, findings=found.findings
+                )
 
     async def _resolve_again(self, lost_route_id: str, timeout_s: float) -> None:
         """Stateless episodes carry on over the new route. The server reports the others as lost."""

@@ -93,7 +93,10 @@ class Replicas(RuntimeModel):
 
     async def _predict_at(self, home: int, request: PredictRequest) -> Prediction:
         try:
-            return await self._models[home].predict(request)
+            prediction = await self._models[home].predict(request)
+            if self.spec.awaits_probe:
+                self.spec = self._models[home].spec
+            return prediction
         except UnreachableError as error:
             self._shunned_until[home] = time.monotonic() + _SHUN_S
             if not self._healthy():

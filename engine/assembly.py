@@ -170,7 +170,9 @@ def _load_factory(name: str) -> RuntimeModel:
     findings = {"source": name, **forward.findings}
     if type(horizon := getattr(model, "horizon", 1)) is not int or horizon < 1:
         raise PolicyError(f"{name}: the callable's horizon must be a number of frames")
-    spec = ModelSpec(horizon=horizon, stateful=False, seeded=False, findings=findings)
+    spec = ModelSpec(
+        horizon=horizon, stateful=False, seeded=False, reproducible=False, findings=findings
+    )
     return Policy(forward, None, spec)
 
 

@@ -8,13 +8,17 @@ import numpy as np
 
 from ..adapters.plan import Plan, Signature
 from ..core.episodes import Cells
-from ..core.errors import BrokenReplyError
+from ..core.errors import BrokenReplyError, UnsupportedError
 from ..core.rows import RowFault, Usage
 from ..core.specs import Array, Tensors
 
 CHUNK_OUTPUT = "action_chunk"
 ACTION_NAMES = (CHUNK_OUTPUT, "actions", "action", "output")
 """An output with one of these names is the action. The first that a model has wins."""
+
+
+class RemembersError(UnsupportedError):
+    """The model keeps state of its own, which all episodes would share. No row is to blame."""
 
 
 class Outputs(NamedTuple):
@@ -33,6 +37,7 @@ class Forward(abc.ABC):
     """A pass that is known to be shorter than this may run on the event loop."""
     reproducible: bool
     findings: Mapping[str, Any]
+    """Replaced, along with `reproducible`, if a pass teaches it more of its model."""
     tolerance: float = 0.0
     options: frozenset[str] = frozenset()
     """The device options that it has taken up."""

@@ -3,12 +3,13 @@
 import contextlib
 import time
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from ..adapters.inputs import Batch
 from ..adapters.plan import Plan
-from ..core.checks import check_request, has_repeats, nan_faults
+from ..core.checks import all_finite, check_request, float32_faults, has_repeats, nan_faults
 from ..core.episodes import Cells, EpisodeTable, RowsRefusedError
 from ..core.errors import InvalidInputError, MotorpoolError
 from ..core.ids import new_episode_ids
@@ -16,7 +17,7 @@ from ..core.model import Result, RuntimeModel, as_error, unwrap
 from ..core.replies import non_finite_rows, with_broken_rows
 from ..core.rows import Prediction, PredictRequest, RowFault, Timing, marked, merge, split, stitch
 from ..core.specs import Array, ModelSpec, Tensors
-from .forward import Forward, Outputs
+from .forward import Forward, Outputs, RemembersError
 from .runner import Runner
 
 MAX_PASS_BYTES = 2**28
@@ -33,7 +34,7 @@ class Policy(RuntimeModel):
         self.spec = spec
         self.wants_history = plan is not None and plan.wants_history
         self.tolerance, self._forward = forward.tolerance, forward
-        self._plan = plan
+        self._plan, self._findings = plan, forward.findings
         self._runner = Runner(max_inline_s=forward.max_inline_s)
         self._max_pass_rows = max(1, MAX_PASS_BYTES // (plan.row_bytes if plan else 1))
         self._episodes = None
@@ -84,6 +85,10 @@ class Policy(RuntimeModel):
                 alike.setdefault(None, {})[index] = self._plan.complete(request)
         for group in alike.values():
             results.update(zip(group, self._answer_together([*group.values()]), strict=True))
+        if (found := self._forward.findings) is not self._findings:
+            self._findings, findings = found, {**self.spec.findings, **found}
+            reproducible = self._forward.reproducible
+            self.spec = replace(self.spec, reproducible=reproducible, findings=findings)
         return [results[index] for index in range(len(requests))]
 
     def warm_up(self, batch_sizes: Sequence[int]) -> None:
@@ -136,6 +141,8 @@ class Policy(RuntimeModel):
                 return self._step(batch)
         except RowsRefusedError as refused:
             faults = refused.faults
+        except RemembersError:
+            raise
         except Exception as error:
             if len(batch) == 1:
                 return Prediction({}, [RowFault(0, as_error(error))])
@@ -146,13 +153,16 @@ class Policy(RuntimeModel):
 
     def _step(self, batch: PredictRequest) -> Prediction:
         """One pass. State is committed only for the rows whose outputs are sound."""
-        if faults := nan_faults(batch):
+        finite = all_finite(batch)
+        if not finite and (faults := nan_faults(batch)):
+            raise RowsRefusedError(faults)
+        if self._plan is None and (faults := float32_faults(batch.observations)):
             raise RowsRefusedError(faults)
         if self._episodes is None:
-            return self._pass(batch, None)
+            return self._pass(batch, None, finite=finite)
         cells = self._episodes.admit(batch)
         try:
-            prediction = self._pass(batch, cells)
+            prediction = self._pass(batch, cells, finite=finite)
         except BaseException:
             self._episodes.settle(batch, cells, failed=np.ones(len(batch), bool))
             raise
@@ -160,13 +170,15 @@ class Policy(RuntimeModel):
         self._episodes.settle(batch, cells, failed)
         return prediction
 
-    def _pass(self, batch: PredictRequest, cells: Cells | None) -> Prediction:
+    def _pass(self, batch: PredictRequest, cells: Cells | None, *, finite: bool) -> Prediction:
         start = self._clock()
         gathered = self._plan and self._plan.gather(batch, cells)
         if self._plan and gathered and self._plan.has_cameras:
             with self._letting_others_adapt():
                 self._plan.prepare_images(gathered)
-        inputs = self._plan.inputs(gathered) if self._plan and gathered else batch.observations
+        inputs = batch.observations
+        if self._plan and gathered:
+            inputs = self._plan.inputs(gathered, finite=finite)
 
         forward_start = self._clock()
         actions, faults, usage = self._infer(inputs, cells, gathered)

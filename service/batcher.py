@@ -62,6 +62,7 @@ class Batcher(RuntimeModel):
         finally:
             self.pending_rows -= num_rows
             self._pending_bytes -= num_bytes
+            self.spec = self._model.spec  # A Python model's is replaced once it has been probed.
             if lone:
                 self._lone.answered()
 

@@ -295,7 +295,8 @@ def test_one_forward_pass_holds_rows_from_all_three_fronts(tmp_path):
         ]
         until(lambda: server.metric("queue_rows") == 4)
         (tmp_path / "open").touch()
-        assert [job.result().tolist() for job in jobs] == [[1, 111], [10, 111], [100, 111]]
+        assert [job.result().tolist() for job in jobs] == [[1], [10], [100]]
+        assert sorted(np.load(tmp_path / "open.npy").ravel()) == [1, 10, 100]
         assert server.metric("responses_total", outcome="ok") == 4
 
 

@@ -93,7 +93,7 @@ class Report:
     """By episode."""
     effort: Effort = field(default_factory=Effort)
     opened: Opened | None = None
-    """When it has moved on to another task."""
+    """When it has moved on to another task, or its policy has been probed."""
     moving_on: bool = False
     """It is about to make another task's envs, which may take any time."""
     unseeded: bool = False

@@ -11,7 +11,7 @@ from ...adapters.route import Route
 from ...core.errors import OverloadedError, UnreachableError
 from ...core.model import RuntimeModel
 from ...core.scheduling import OnBusyLoop
-from ...core.specs import Playback, Spaces
+from ...core.specs import ModelSpec, Playback, Spaces
 from ..endpoint import Endpoint
 from ..remote import Terms
 from ..replicas import open_remote
@@ -32,6 +32,10 @@ class PolicySource(abc.ABC):
     ) -> RuntimeModel:
         """A route that stays on one version. If `patient`, it waits for a server to come back."""
 
+    def latest_spec(self, route: RuntimeModel) -> ModelSpec:
+        """With whatever has been found out about the model since the route was opened."""
+        return route.spec
+
     async def close(self, route: RuntimeModel, timeout_s: float, *, last: bool) -> None:
         """Ends a route. It is the `last` unless the worker has another task to open one for."""
         await route.release_adapter(timeout_s)
@@ -50,6 +54,9 @@ class Local(PolicySource):
     ) -> RuntimeModel:
         self._model = self._model or self.make()
         return Route(self._model, spaces, playback)
+
+    def latest_spec(self, route: RuntimeModel) -> ModelSpec:
+        return (self._model or route).spec
 
     async def close(self, route: RuntimeModel, timeout_s: float, *, last: bool) -> None:
         if last and self.owned:

@@ -7,6 +7,7 @@ import platform
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from ...core.errors import MotorpoolError
 from ...core.machine import usable_cpus
@@ -46,6 +47,7 @@ class Worker(Handle):
         self._job = job
         self._groups: Sequence[Envs] = []
         self._route: RuntimeModel | None = None
+        self._unprobed: tuple[RuntimeModel, Opened] | None = None
         self._tasks = [task for task in range(len(job.tasks)) if len(self._episodes(task))] or [0]
 
     async def prepare(self) -> Opened:
@@ -60,7 +62,7 @@ class Worker(Handle):
         return await self._open(self._tasks[0], self._job.lanes)
 
     async def run(self, send: Callable[[Report], None]) -> None:
-        journal = Journal(send)
+        journal = Journal(lambda report: send(self._with_verdict(report)))
         try:
             for task in self._tasks:
                 if task != self._tasks[0]:
@@ -75,6 +77,14 @@ class Worker(Handle):
     async def close(self) -> None:
         await self._close_task(last=True)
 
+    def _with_verdict(self, report: Report) -> Report:
+        """A policy that is probed on its first rows is judged before any of its steps count."""
+        if self._unprobed is not None and (report.effort.steps or report.results):
+            (route, opened), self._unprobed = self._unprobed, None
+            spec = self._job.policy.latest_spec(route)
+            report.opened = replace(opened, reproducible=spec.reproducible)
+        return report
+
     def _episodes(self, task: int) -> Array:
         return self._job.episodes[self._job.episodes % len(self._job.tasks) == task]
 
@@ -86,7 +96,7 @@ class Worker(Handle):
         self._groups = [envs]
         spaces = Spaces(to_specs(envs.observation_space), to_specs(envs.action_space))
         renaming = Renaming(parse_renames(job.settings.rename), job.settings.prompt)
-        self._route = await job.policy.open(
+        self._route = route = await job.policy.open(
             renaming.spaces(spaces), job.settings.playback, worker=job.number, patient=job.again
         )
         self._route = renaming.route(self._route)
@@ -96,7 +106,7 @@ class Worker(Handle):
         competes = spec.findings.get("device") == "cpu" and job.policy.on_this_machine
         if not (job.alone or (competes and job.workers >= usable_cpus())):
             self._groups = envs.halves()
-        return Opened(
+        opened = Opened(
             lanes=1 if job.alone else sum(group.size for group in self._groups),
             policy={
                 "version": spec.version,
@@ -108,9 +118,11 @@ class Worker(Handle):
             task=job.tasks[task].describe()["name"],
             env_code=code_hash(job.tasks[task]),
             seeded=envs.seeded,
-            reproducible=spec.reproducible,
+            reproducible=spec.reproducible or spec.awaits_probe,
             versions=_versions(),
         )
+        self._unprobed = (route, opened) if spec.awaits_probe else None
+        return opened
 
     async def _play(self, task: int, journal: Journal) -> None:
         assert self._route is not None

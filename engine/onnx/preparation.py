@@ -14,6 +14,7 @@ from ...core.specs import Array, TensorSpec, describe
 from .conventions import Roles, default_inputs, ends_in_tanh, find_roles
 from .devices import CPU, pass_threads
 from .graph import Graph, Port, with_outputs
+from .infinity import find_bounded
 from .ports import find_ports, layouts
 from .proof import Probes, UnprovenError
 from .rebatch import rewrites
@@ -180,6 +181,7 @@ class _Preparation:
             chunk,
             state_bytes=sum(2 * example[name].nbytes for name in roles.state.values()),
             conventions=self._conventions,
+            bounded=find_bounded(self._model.graph, inputs),
         )
 
     def _tuned(self, model: onnx.ModelProto) -> tuple[onnx.ModelProto, float]:

@@ -158,15 +158,15 @@ def accumulator():
 
 
 def gated():
-    """It waits for the file $GATE, and gives each row its x and the sum over its forward pass."""
+    """It waits for the file $GATE, gives each row its x, and notes the xs of its last call."""
     gate = Path(os.environ["GATE"])
 
     def model(observations):
         gate.with_suffix(".waiting").touch()
         while not gate.exists():
             time.sleep(0.005)
-        x = observations["x"]
-        return np.hstack([x, np.full_like(x, x.sum())])
+        np.save(gate.with_suffix(".npy"), observations["x"])
+        return observations["x"]
 
     return model
 
