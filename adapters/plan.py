@@ -75,7 +75,12 @@ class Plan:
             for name, bounded in signature.bounded.items()
             if bounded.dtype != signature.inputs[name].dtype and not self._inputs[name].lone_camera
         }
-        self._may_overflow = bool(self._narrowed or manifest.inputs.keys() & declared.keys())
+        # Otherwise the observations are already in the model's types, and go to it as they are.
+        self._may_overflow = bool(
+            self._narrowed
+            or manifest.inputs.keys() & declared.keys()
+            or manifest.action.relative_to
+        )
         self._defaults = sources.defaults
         self._observations = sources.observations
         self._images = [key for key, spec in sources.observations.items() if spec.image]

@@ -65,7 +65,7 @@ def _comparable(state: Any) -> bytes:
 
 def _reachable(root: object) -> Iterator[object]:
     """The objects that it refers to, nearest first. Modules and classes would lead to all."""
-    seen, waiting = {id(root)}, deque([root])
+    seen, waiting = {id(root)}, deque([root, type(root).__call__])
     while waiting and len(seen) < _MAX_OBJECTS:
         yield (item := waiting.popleft())
         for other in _referents(item):

@@ -213,6 +213,14 @@ def test_the_actions_clip_doesnt_hide_an_infinite_base(tmp_path):
         play(echoing(tmp_path, declarations, 1), [{"obs": [0.0], "pose": [INF]}])
 
 
+def test_a_key_that_is_also_a_base_still_overflows_its_input(tmp_path):
+    text = "(float[1, 1] obs) => (float[1, 1] actions) { actions = Softsign(obs) }"
+    graphs.write(tmp_path / "policy.onnx", text)
+    declarations = 'action.relative_to = {from = "obs", size = 1}'
+    policy = load_policy(write_bundle(tmp_path, "policy.onnx", declarations))
+    assert taken(policy, 1, huge=1e300) == "."
+
+
 def test_a_python_policy_takes_only_what_its_bundle_bounds(tmp_path):
     bare = load_policy("tests.support.toys:doubler")
     assert [taken(bare, huge=huge) for huge in (INF, 1e300, 1e30)] == ["....", "....", "bbbb"]

@@ -104,7 +104,16 @@ def own_generator(make):
     return lambda x: network(x) + generator.normal(size=(len(x), 2))
 
 
+GENERATOR = np.random.default_rng(0)
+
+
+class Sampler:
+    def __call__(self, x):
+        return network(x) + GENERATOR.normal(size=(len(x), 2))
+
+
 SAMPLING = {
+    "modules_generator": Sampler,
     "numpy": lambda: sampling(np.random.normal),
     "python": lambda: lambda x: network(x) + np.array([[random.random()] for _ in x]),
     "own_generator": lambda: own_generator(np.random.default_rng),
