@@ -56,6 +56,8 @@ class InfinityCheck:
                 continue
             values = feature.compute(frames)
             values = values.astype(dtype) if dtype.kind == "f" else values
+            if values.dtype.kind != "f":  # Ids, or text.
+                continue
             # A value moves through every place of its history, so each of them must bound it.
             below, above = (
                 mask[start:stop].reshape(length, -1).all(axis=0) if mask.ndim else mask

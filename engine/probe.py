@@ -86,7 +86,8 @@ class Probe:
         """Every call draws the same noise, if that comes from a generator that was found."""
         self._generators.rewind()  # Another thread may have drawn since the last call.
         try:
-            outputs = self._run(inputs)
+            with np.errstate(all="ignore"):  # Warnings about made-up rows would only mislead.
+                outputs = self._run(inputs)
         finally:
             drawn = self._generators.rewind()
         self._num_calls += 1
@@ -195,6 +196,8 @@ def _gap(got: Tensors, expected: Tensors) -> float:
         if np.array_equal(got[key], values, equal_nan=True):
             continue
         both = np.array([got[key], values], np.float64)
+        # A made-up row may be outside the model's range, and so give NaN or infinity both times.
+        both[:, np.isnan(both).all(axis=0) | (np.isinf(both[0]) & (both[0] == both[1]))] = 0
         if values.dtype.kind != "f" or non_finite_rows({key: both}) is not None:
             return np.inf
         largest = max(largest, float(np.abs(both[0] - both[1]).max() / np.abs(both).max()))

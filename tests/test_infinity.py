@@ -9,8 +9,9 @@ from motorpool.core import InvalidInputError
 from motorpool.driver import LaneError
 from motorpool.engine import load_policy
 
-from .support import graphs
+from .support import graphs, kinds
 from .support.local import connection, echoing, play
+from .support.processes import motorpool
 from .support.released import write_bundle
 
 INF = np.inf
@@ -219,6 +220,25 @@ def test_a_key_that_is_also_a_base_still_overflows_its_input(tmp_path):
     declarations = 'action.relative_to = {from = "obs", size = 1}'
     policy = load_policy(write_bundle(tmp_path, "policy.onnx", declarations))
     assert taken(policy, 1, huge=1e300) == "."
+
+
+def test_half_precision_lowers_what_overflows(tmp_path):
+    graphs.mlp(tmp_path / "policy.onnx", 3, 1)
+    write_bundle(tmp_path, "policy.onnx", "profile.atol = 0.05")
+    motorpool("record", tmp_path, "--env", "Pendulum-v1")
+    assert taken(load_policy(tmp_path, device="cpu"), 3, huge=1e5) == "bbb"
+    assert taken(load_policy(tmp_path, device="cpu+fp16"), 3, huge=1e5) == "..."
+
+
+@pytest.mark.parametrize("name", ["token actions", "stored denoiser"])
+def test_other_kinds_of_policy_refuse_it_too(name):
+    policy = load_policy(kinds.source(name))
+    request = kinds.first_step(policy, 2)
+    floats = next(values for values in request.observations.values() if values.dtype.kind == "f")
+    floats[1].flat[0] = INF
+    (fault,) = asyncio.run(policy.predict(request)).faults
+    assert fault.row == 1
+    assert REFUSAL in str(fault.error)
 
 
 def test_a_python_policy_takes_only_what_its_bundle_bounds(tmp_path):

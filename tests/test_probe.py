@@ -208,6 +208,15 @@ def test_noise_that_cant_be_repeated_is_served_row_by_row(load, act):
     assert (said["samples"], said["reproducible"], said["batched"]) == (True, False, False)
 
 
+@pytest.mark.filterwarnings("ignore:divide by zero")
+def test_noise_that_the_bundle_draws_is_reproducible(load):
+    declared = 'inputs.obs.shape = [4]\ninputs.z = {shape = [2], parts = [{noise = "uniform"}]}'
+    policy = load(lambda inputs: network(inputs["obs"]) + np.log(inputs["z"]), declared)
+    assert policy.spec.reproducible
+    assert policy.spec.findings["batched"]
+    np.testing.assert_array_equal(play(policy, SEEN, seed=1), play(policy, SEEN, seed=1))
+
+
 def test_noise_doesnt_hide_that_rows_affect_each_other(load):
     step(policy := load(lambda x: MIXING["mean"](x) + np.random.normal(size=(len(x), 2))), SEEN)
     assert not policy.spec.reproducible
@@ -239,11 +248,12 @@ def test_rows_that_affect_each_other_get_what_they_would_alone(load, kind):
         network,
         lambda x: np.ones((len(x), 2)),
         lambda x: network(x) * (1 + 1e-4 * (len(x) > 1)),
+        lambda x: np.log(x + 2) * (1 + 1e-6 * (len(x) > 1)),
         lambda x: (network(x) * (1 + 2e-3 * (len(x) > 1))).astype(np.float16).astype(np.float32),
         counting(lambda x, step: network(x) * (1 + 1e-6 * (step % 3))),
         counting(lambda x, step: {"action": network(x), "calls": np.full(len(x), step)}),
     ],
-    ids=["plain", "constant", "tf32", "half", "unordered_sums", "diagnostics"],
+    ids=["plain", "constant", "tf32", "logarithm", "half", "unordered_sums", "diagnostics"],
 )
 def test_rounding_is_neither_memory_nor_noise_nor_mixing(load, act):
     policy = load(act)

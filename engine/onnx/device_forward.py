@@ -14,6 +14,7 @@ from .device_pass import DevicePass
 from .device_state import RESIDUE
 from .devices import CPU, Device
 from .graph import Graph
+from .infinity import in_float16
 from .placement import Placement
 from .preparation import prepare
 from .session import explaining
@@ -36,6 +37,8 @@ class DeviceForward(Forward):
                 "compared with the CPU. --device cpu serves it"
             )
         self.signature, self.reproducible = prepared.signature, prepared.reproducible
+        if "fp16" in options:
+            self.signature = in_float16(self.signature)
         self.batched, self.tolerance = prepared.refusal is None, device.tolerance
         applies = {
             "graphs": device is not CPU and self.batched and not graph.is_heavy,

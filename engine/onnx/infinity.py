@@ -9,6 +9,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from ...adapters.infinity import Bounded
+from ...adapters.plan import Signature
 from ...core.specs import Array
 from .graph import Port, walk
 
@@ -118,6 +120,20 @@ def find_bounded(graph: onnx.GraphProto, ports: Sequence[Port]) -> dict[str, Bou
         width = min(trace.widths[own].min(initial=port.dtype.itemsize) for trace in (below, above))
         found[port.name] = Bounded(below.bounded[own], above.bounded[own], np.dtype(f"f{width}"))
     return found
+
+
+def in_float16(signature: Signature) -> Signature:
+    """For a graph that is converted to half precision, and so casts its inputs before all else.
+
+    Images are left out: they are far from its limit, and to check them would take milliseconds.
+    """
+    half = np.dtype(np.float16)
+    narrowed = {
+        name: replace(signature.bounded.get(name) or Bounded.nowhere(half), dtype=half)
+        for name, spec in signature.inputs.items()
+        if spec.dtype.kind == "f" and len(spec.shape) < 3
+    }
+    return replace(signature, bounded={**signature.bounded, **narrowed})
 
 
 def _worth_tracing(graph: onnx.GraphProto, ports: Sequence[Port]) -> bool:
