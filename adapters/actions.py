@@ -11,7 +11,7 @@ from .chain import Chain
 from .choices import best_in_branches
 from .history import Frames
 from .manifest import Action, Declarations
-from .parts import Sources
+from .parts import Feature, Sources
 
 
 class ActionAdapter:
@@ -66,6 +66,11 @@ class ActionAdapter:
             *([] if action.branches is None else [f"in branches of {action.branches}"]),
             *(["round"] if action.round else []),
         ]
+
+    @property
+    def base(self) -> Feature | None:
+        """What `relative_to` adds."""
+        return self._base
 
     def __call__(self, chunks: Array, now: Frames) -> Array:
         """[rows, frames, *spec.shape] from the model's finite [rows, frames, ...]."""

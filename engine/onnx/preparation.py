@@ -17,6 +17,7 @@ from .devices import CPU, pass_threads
 from .exports import read_export
 from .fixed_batch import for_one_row
 from .graph import SMALL_TENSOR, Graph, Port, dims, real_inputs, with_outputs
+from .infinity import find_bounded
 from .proof import Probes, UnprovenError, before_choices
 from .sampling import samplers, seed_samplers
 from .session import Session, brief, explaining
@@ -186,6 +187,7 @@ class _Preparation:
             chunk,
             state_bytes=sum(2 * example[name].nbytes for name in roles.state.values()),
             conventions=self._conventions,
+            bounded=find_bounded(self._model.graph, inputs),
         )
 
     def _tuned(self, model: onnx.ModelProto) -> tuple[onnx.ModelProto, float]:
