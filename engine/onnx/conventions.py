@@ -48,7 +48,7 @@ class Roles:
 
 
 def find_roles(flow: Flow, trainer: Trainer | None, manifest: Manifest) -> Roles:
-    state = _find_state(flow, manifest)
+    state = find_state(flow, manifest)
     if (declared := manifest.action.output) is not None:
         _check_known("action.output", declared, flow.outputs)
         actions = {UNNAMED: declared}
@@ -137,7 +137,7 @@ def _first_of_stable_baselines3(
     return first if distinct or trainer == "stable-baselines3" else None
 
 
-def _find_state(flow: Flow, manifest: Manifest) -> dict[str, str]:
+def find_state(flow: Flow, manifest: Manifest) -> dict[str, str]:
     inputs, outputs = flow.inputs, flow.outputs
     state = state_pairs(inputs, outputs)
     # These two never take an output that is said to be the action.

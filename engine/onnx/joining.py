@@ -25,7 +25,7 @@ def join(graphs: Sequence[Graph], manifest: Manifest) -> tuple[Graph, Manifest]:
 
     It renames the values in their models, which are of no use afterwards.
     """
-    wiring = Wiring([graph.model.graph for graph in graphs], manifest)
+    wiring = Wiring([graph.model for graph in graphs], manifest)
     joined = Graph(
         graphs[0].path.with_name(" + ".join(graph.path.name for graph in graphs)),
         _joined(_at_one_opset(graphs), wiring),

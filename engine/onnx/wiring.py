@@ -10,10 +10,12 @@ from dataclasses import dataclass, field
 import onnx
 from msgspec.structs import replace
 
-from ...adapters.manifest import Action, Input, Manifest
+from ...adapters.manifest import Input, Manifest
 from ...core.errors import PolicyError, listed, nearest
-from .conventions import find_roles
+from .conventions import find_roles, find_state
+from .flow import Flow
 from .graph import dims, real_inputs
+from .trainers import find_trainer
 
 
 @dataclass(frozen=True)
@@ -49,14 +51,14 @@ class End:
 
 
 class Wiring:
-    def __init__(self, graphs: Sequence[onnx.GraphProto], manifest: Manifest) -> None:
+    def __init__(self, models: Sequence[onnx.ModelProto], manifest: Manifest) -> None:
         """Raises PolicyError where neither names nor the manifest settle it."""
-        self._manifest, self._last = manifest, len(graphs) - 1
+        self._manifest, self._last = manifest, len(models) - 1
         self.inputs: list[End] = []
         self.outputs: list[End] = []
         self._state: dict[End, End] = {}
-        for file, (graph, path) in enumerate(zip(graphs, manifest.models, strict=True)):
-            self._add(file, graph, path.removesuffix(".onnx"))
+        for file, (model, path) in enumerate(zip(models, manifest.models, strict=True)):
+            self._add(file, model, path.removesuffix(".onnx"))
 
         self.links = self._declared_links()
         """For each input that earlier files feed, what is concatenated to make it."""
@@ -84,19 +86,20 @@ class Wiring:
                 inputs[name] = replace(declared, state=self.names[output])
         return replace(self._manifest, inputs=inputs)
 
-    def _add(self, file: int, graph: onnx.GraphProto, stem: str) -> None:
+    def _add(self, file: int, model: onnx.ModelProto, stem: str) -> None:
+        graph = model.graph
         inputs, outputs = (
             {v.name: End(file, v.name, is_output, f"{stem}/{v.name}", v.type) for v in values}
             for is_output, values in ((False, real_inputs(graph)), (True, graph.output))
         )
         self.inputs += inputs.values()
         self.outputs += outputs.values()
-        # An earlier file has no action, so any output will do. The last must settle its own: some
-        # conventions go by the inputs' names, which in the joined graph may be another file's.
-        action = self._manifest.action
-        if file < self._last or self._named_outputs() != {None}:
-            action = Action(output=graph.output[0].name)
-        state = find_roles(graph, Manifest(model=stem, action=action)).state
+        flow, alone = Flow(model), Manifest(model=stem)
+        if file == self._last and self._named_outputs() == {None}:
+            # It must settle its own action: some conventions go by the inputs' names, which in the
+            # joined graph may be another file's.
+            find_roles(flow, find_trainer(flow), replace(alone, action=self._manifest.action))
+        state = find_state(flow, alone)
         self._state |= {inputs[name]: outputs[output] for name, output in state.items()}
 
     def _declared_links(self) -> dict[End, list[End]]:
