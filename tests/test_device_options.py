@@ -53,7 +53,9 @@ async def test_with_overlap_the_next_batch_is_adapted_while_one_runs(monkeypatch
         adapted.release(2)
         return run(*arguments)
 
-    monkeypatch.setattr(policy._plan, "inputs", lambda batch: adapted.release() or inputs(batch))
+    monkeypatch.setattr(
+        policy._plan, "inputs", lambda *a, **k: adapted.release() or inputs(*a, **k)
+    )
     monkeypatch.setattr(policy._forward, "run", run_once_both_are_adapted)
     batcher, seen = Batcher(policy, Limits(), ModelMetrics()), {"obs": np.ones((1, 4))}
     requests = [PredictRequest(new_episode_ids(1), np.zeros(1, np.int64), seen) for _ in range(2)]

@@ -189,6 +189,6 @@ def test_a_device_makes_the_same_values_of_the_pixels(tmp_path, count, layout):
         plan.leave_as_pixels("obs"), Port("obs", (1, *expected.shape), floats, 0), CPU
     )
     request = PredictRequest(new_episode_ids(1), np.zeros(1, np.int64), {"camera": pixels[None]})
-    uploaded = plan.inputs(plan.gather(plan.complete(request), None))["obs"]
+    uploaded = plan.inputs(plan.gather(plan.complete(request), None), finite=True)["obs"]
     assert uploaded.dtype == np.uint8
     np.testing.assert_array_equal(CPU.download(on_device(uploaded))[0], expected)

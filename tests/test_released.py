@@ -60,6 +60,8 @@ def test_lanes_agree_with_plain_onnx_runtime_at_batch_one(zoo, alias, transport)
     name = "kinfer_gpr_walking" if alias == "kinfer" else alias
     state = {"buffer.1": "x.3", "prev_actions.1": "actions"} if alias == "kinfer" else None
     session, rng = original(released.model(name)), np.random.default_rng(0)
+    # ONNX Runtime's Sin and Cos round a lone value otherwise than a vector of them.
+    rounding = 2e-6 if "kinfer" in alias else 0
     alone = [Alone(session, ACTIONS[name], state) for _ in range(9)]
     with connect(zoo.address, model=alias, transport=transport) as policy, policy.lanes(9) as lanes:
         for _ in range(6):
@@ -67,7 +69,7 @@ def test_lanes_agree_with_plain_onnx_runtime_at_batch_one(zoo, alias, transport)
                 key: rng.normal(size=(9, *s.shape)) for key, s in policy.spec.observations.items()
             }
             expected = [a.act({key: v[i] for key, v in seen.items()}) for i, a in enumerate(alone)]
-            np.testing.assert_array_equal(lanes.act(seen), expected)
+            np.testing.assert_allclose(lanes.act(seen), expected, rtol=0, atol=rounding)
         assert lanes.last_reply.timing.batch_rows == 9
 
 

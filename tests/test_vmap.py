@@ -73,10 +73,10 @@ def test_inputs_with_no_batch_axis_are_batched(tmp_path):
 
 def test_a_branch_on_a_shape_is_settled(tmp_path):
     text = """(float[1, 3] obs) => (float[1, 3] actions) {
-        size = Size(obs)  one_row = Equal(size, three)
+        seen = Tanh(obs)  size = Size(seen)  one_row = Equal(size, three)
         actions = If(one_row) <
-            then_branch = a () => (float[1, 3] x) <float two = {2}> { x = Mul(obs, two) },
-            else_branch = b () => (float[1, 3] y) { y = Neg(obs) }> }"""
+            then_branch = a () => (float[1, 3] x) <float two = {2}> { x = Mul(seen, two) },
+            else_branch = b () => (float[1, 3] y) { y = Neg(seen) }> }"""
     assert_as_alone(write(tmp_path / "m.onnx", text, three=np.int64(3)), {"obs": [3]})
 
 

@@ -12,6 +12,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from ....core.specs import Tensors
 from ..editing import SHAPE_OPS, computed_from
+from ..graph import copy
 from . import arithmetic, axes, indexing
 from .operands import Batch, NoRuleError, Operand, Writer
 from .tracing import Trace, inline_settled_branches, trace
@@ -30,7 +31,7 @@ def vmap(
 
     `run` gives a model's outputs for one valid row. Raises NoRuleError.
     """
-    edited = ir.from_proto(model)
+    edited = ir.from_proto(copy(model))  # To rename a weight there renames it in the source.
     edited.ir_version = max(edited.ir_version, 4)  # From then on, weights needn't be inputs.
     graph = edited.graph
     for weight in [value for value in graph.inputs if value.name not in row_shapes]:

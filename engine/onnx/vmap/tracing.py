@@ -64,6 +64,10 @@ def _inline(graph: ir.Graph, node: ir.Node, taken: str) -> None:
         graph.register_initializer(weight)
     branch.remove(inner)
     graph.insert_before(node, inner)
+    for other in node.attributes.values():  # Or the branch not taken would keep its inputs in use.
+        for unused in other.as_graph().all_nodes():
+            for index in range(len(unused.inputs)):
+                unused.replace_input_with(index, None)
     copies = [ir.node("Identity", [result]) for result in results]
     graph.insert_before(node, copies)
     Editor(graph, "branch").replace(node, (copy.outputs[0] for copy in copies))
