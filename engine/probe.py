@@ -17,7 +17,7 @@ from ..core.specs import Array, Tensors
 from .forward import RemembersError
 from .generators import Generators
 from .patterns import has_pattern
-from .probe_rows import candidates, same_row
+from .probe_rows import candidates, extreme, same_row
 
 _T = TypeVar("_T")
 
@@ -29,6 +29,7 @@ _BATCH_TOLERANCE, _HALF_BATCH_TOLERANCE = 1e-3, 3e-2
 """Another batch size means other kernels, which may work in TF32, or in half precision."""
 _PASSES = 5
 _LONGEST_QUEUE = 256
+_MIN_REPEATS = 256
 
 
 @dataclass(frozen=True)
@@ -130,18 +131,29 @@ class Probe:
                     self._call(other)
                 answers.append(self._call(row))
 
-        def changes(later: Iterable[Tensors]) -> bool:
-            return any(_gap(answer, answers[0]) > _REPEAT_TOLERANCE for answer in later)
-
-        if changes(answers):
-            flat = [np.concatenate([v.ravel() for v in answer.values()]) for answer in answers]
-            if len({len(values) for values in flat}) > 1 or has_pattern(
+        changes = any(_gap(answer, answers[0]) > _REPEAT_TOLERANCE for answer in answers)
+        flat = [np.concatenate([v.ravel() for v in answer.values()]) for answer in answers]
+        if changes and (
+            len({len(values) for values in flat}) > 1
+            or has_pattern(
                 np.nan_to_num(np.array(flat, np.float64), posinf=0, neginf=0), period=len(cycle)
-            ):
-                raise RemembersError("its answer to an observation depends on the calls before")
-        # Noise that seldom changes an answer would still do so again.
-        elif not changes(self._call(row) for _ in _in_budget(range(2000), budget_s=1)):
+            )
+        ):
+            raise RemembersError("its answer to an observation depends on the calls before")
+        # A choice among a few answers hides most of a pattern.
+        is_choice = not changes or len({values.tobytes() for values in flat}) < len(flat)
+        if is_choice and not self._comes_back(row):
             raise RemembersError("its answer to an observation changed, and then stayed so")
+
+    def _comes_back(self, row: Tensors) -> bool:
+        """On one row over and over, noise returns to an answer that it left. Memory settles."""
+        seen = [self._call(row)]
+        for _ in _in_budget(range(2000), at_least=_MIN_REPEATS, budget_s=1):
+            if _gap(answer := self._call(row), seen[-1]) > _REPEAT_TOLERANCE:
+                if any(_gap(answer, earlier) <= _REPEAT_TOLERANCE for earlier in seen):
+                    return True
+                seen.append(answer)
+        return len(seen) > _MIN_REPEATS / 2  # So many answers that none came twice.
 
     def _call_batch(self, batch: Sequence[Tensors]) -> Tensors:
         inputs = concatenate(batch)
@@ -163,6 +175,8 @@ class Probe:
             half = all(map(_is_half_precision, together.values()))
             if difference > (_HALF_BATCH_TOLERANCE if half else _BATCH_TOLERANCE):
                 return mixing
+            if self._moves_beside_an_extreme(batch, together):
+                return mixing
             if not difference:
                 return Verdict(False, None)
         # Rounding depends on a batch's size, but not on what its other rows hold.
@@ -171,6 +185,15 @@ class Probe:
             if _gap(_row(among_copies, index), _row(together, index)) > _REPEAT_TOLERANCE:
                 return mixing
         return Verdict(samples, None, difference)
+
+    def _moves_beside_an_extreme(self, batch: Sequence[Tensors], together: Tensors) -> bool:
+        """Some models mix rows only past a threshold, as by clipping the whole batch's norm."""
+        try:
+            beside = self._call(concatenate([*batch[:-1], extreme(batch[1])]))
+        except Exception:  # It may be out of the model's range.
+            return False
+        others = slice(len(batch) - 1)
+        return _gap(take(beside, others), take(together, others)) > _REPEAT_TOLERANCE
 
 
 def _in_budget(

@@ -15,6 +15,7 @@ from motorpool.core.summary import summarize
 from motorpool.driver import LaneError, connect
 from motorpool.driver.rollout import Settings, evaluate
 from motorpool.engine import load_policy, probe
+from motorpool.engine.forward import RemembersError
 from motorpool.engine.patterns import has_pattern
 
 from .support import toys
@@ -318,7 +319,7 @@ def test_a_slow_model_gets_few_calls_and_only_once(load, monkeypatch):
     monkeypatch.setattr(probe, "time", SimpleNamespace(monotonic=calls.__len__))  # 1 s a call.
     step(policy, SEEN)
     step(policy, SEEN)
-    assert calls == [1, 1, 1, 3, 5, 5]
+    assert calls == [1, 1, 1, 3, 3, 5, 5]
 
 
 def noisy():
@@ -356,3 +357,24 @@ def test_a_clients_spec_learns_the_verdict():
         with connect(server.address) as later:
             assert policy.spec.reproducible
             assert later.spec.reproducible
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_fading_memory_behind_an_argmax_is_not_taken_for_noise(seed):
+    weights, state = np.random.default_rng(seed).normal(size=(4, 2)), np.zeros((1, 2))
+
+    def act(inputs):
+        state[:] = (0.3, 0.5, 0.9)[seed % 3] * state + inputs[""] @ weights
+        return {"": state.argmax(axis=1)}
+
+    row = {"": SEEN[:1] / 30}
+    with pytest.raises(RemembersError):
+        probe.Probe(act, act, row, act(row)).judge([])
+
+
+def test_rows_that_mix_only_in_a_large_batch_are_found():
+    def act(inputs):
+        return {"": inputs[""] * min(1, 1000 / np.linalg.norm(inputs[""]))}
+
+    row = {"": SEEN[:1]}
+    assert "other rows" in probe.Probe(act, act, row, act(row)).judge([]).refusal
