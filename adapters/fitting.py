@@ -84,6 +84,13 @@ def _split(source: str, given: TensorSpec, taken: Specs) -> list[Fit]:
             f"the policy gives one vector, which may hold the env's actions as {[*taken]} or as "
             f"{keys}. Give the env a Tuple or flat action space, in the order used in training"
         )
+    floats = {spec.dtype.kind == "f" for spec in taken.values()}
+    if len(floats) > 1 and given.dtype.kind == "f" and given.coding in (None, "whole"):
+        raise MisfitError(
+            f"the env takes {describe_all(taken)}, but the policy gives one vector of floats, and "
+            "`round` would round the continuous values too. Give the model an output for each of "
+            "a Dict's keys, and list those as [action] output"
+        )
     fits: list[Fit] = []
     for key, width, stop in zip(keys, widths, np.cumsum(widths).tolist(), strict=True):
         columns = slice(stop - width, stop)
@@ -152,7 +159,10 @@ def _chosen(given: TensorSpec, taken: TensorSpec) -> _Convert:
     advice = ""
     if size == sum(counts):
         branches = f", with branches = {counts}" if taken.shape else ""
-        advice = f". If those are logits or probabilities, set [action] choose{branches}"
+        advice = (
+            ". If those are logits or probabilities, say which as [profile] output.kind, and "
+            f"set [action] choose{branches}"
+        )
     elif size == _size(taken):
         advice = ". If those are amounts, and the nearest is meant, set [action] round = true"
     raise MisfitError(_mismatch(given, taken) + advice)

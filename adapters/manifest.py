@@ -116,7 +116,7 @@ class Gripper(Table, frozen=True, kw_only=True):
 
 
 class Action(Table, frozen=True, kw_only=True):
-    output: str | None = None
+    output: str | Annotated[list[str], Meta(min_length=2)] | None = None
     chunk: bool | None = None
     slice: tuple[Index, Count] | None = None
     choose: Literal["argmax", "sample"] | None = None
@@ -131,6 +131,10 @@ class Action(Table, frozen=True, kw_only=True):
     gripper: Gripper | None = None
     clip: tuple[Numbers, Numbers] | None = None
     round: bool = False
+
+    @property
+    def outputs(self) -> list[str]:
+        return [self.output] if isinstance(self.output, str) else self.output or []
 
 
 class Meaning(Table, frozen=True, kw_only=True):

@@ -122,14 +122,19 @@ class PythonForward(Forward):
                 returned = self._model(given[UNNAMED] if given.keys() == {UNNAMED} else given)
         except SystemExit as request:  # It would end the server, and every other model with it.
             raise RuntimeError(f"the model called sys.exit({request.code!r})") from request
+        if isinstance(returned, tuple):
+            raise BrokenReplyError(
+                "expected an array of actions or a dict of arrays, but the model gave a tuple. "
+                "Return only its actions"
+            )
         named = returned if isinstance(returned, Mapping) else {UNNAMED: returned}
         outputs = {str(name): _checked(values, num_rows) for name, values in named.items()}
         wanted = (*self._state_outputs, *self._action_names(outputs))
         return {name: _pick(outputs, name) for name in wanted}
 
     def _action_names(self, outputs: Tensors) -> list[str]:
-        if declared := self._manifest.action.output:
-            return [declared]
+        if declared := self._manifest.action.outputs:
+            return declared
         named = [name for name in ACTION_NAMES if name in outputs]
         return named[:1] or [name for name in outputs if name not in self._state_outputs]
 

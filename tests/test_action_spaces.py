@@ -13,6 +13,7 @@ from motorpool.engine import load_policy
 from .support.graphs import write
 from .support.local import connection, echoing, play
 from .support.processes import Server
+from .support.released import write_bundle
 
 SCORES = np.float32([0.1, 0.9, -0.3, 0.7, -0.2])
 ARGMAX = 'profile.output.kind = "logits"\naction.choose = "argmax"\n'
@@ -184,3 +185,21 @@ class Strict(Masked):
 def test_a_rollout_steps_the_env_in_its_own_types(tmp_path):
     summary = evaluate([Task(Strict)], load_policy(graph(tmp_path, ECHO)), Settings(episodes=2))
     assert (summary["complete"], summary["mean_return"]) == (True, 1)
+
+
+MIXED = Dict(grip=Discrete(3, start=1), move=Box(-1, 1, (2,)))
+
+
+@pytest.mark.parametrize("declared", ["", "action.round = true"])
+def test_one_vector_of_floats_is_never_rounded_for_a_mixed_space(tmp_path, declared):
+    with pytest.raises(InvalidInputError, match="would round the continuous values too"):
+        connection(echoing(tmp_path, declared, 3), action_space=MIXED)
+
+
+def test_a_dict_space_takes_a_list_of_outputs(tmp_path):
+    text = """(float[1, 5] obs) => (float[1, 2] move, int64[1] grip) {
+        a, b = Split <axis = 1> (obs, sizes)  move = Neg(b)
+        grip = ArgMax <axis = 1, keepdims = 0> (a) }"""
+    bundle = write_bundle(tmp_path, graph(tmp_path, text).name, 'action.output = ["move", "grip"]')
+    (action,) = play(load_policy(bundle), [SCORES], action_space=MIXED)
+    assert_is(MIXED, action, {"grip": 2, "move": [-0.7, 0.2]})

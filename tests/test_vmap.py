@@ -150,7 +150,7 @@ def test_its_state_is_each_rows_own(tmp_path):
 def test_n_entries_are_one_row_if_they_interact_or_are_declared_so(tmp_path):
     path = fixed(tmp_path, "x = Softmax <axis = 0> (obs)  actions = MatMul(x, w)")
     assert_as_alone(path, {"obs": [5, 6]})
-    with pytest.raises(PolicyError, match="doesn't treat the entries of its first axis apart"):
+    with pytest.raises(PolicyError, match="export the policy at a batch of 1"):
         load_policy(write_bundle(tmp_path, "m.onnx", "inputs.obs.shape = [6]"))
     fixed(tmp_path, FIXED["plain"])
     assert_as_alone(write_bundle(tmp_path, "m.onnx", "inputs.obs.shape = [5, 6]"), {"obs": [5, 6]})

@@ -15,8 +15,9 @@ def unknown_action(flow: Flow, candidates: list[str]) -> PolicyError:
     return PolicyError(
         "the names of the outputs don't say which is the action. They are:\n"
         + _listing(flow, candidates)
-        + "\nName the one that the trainer's player uses in policy.toml, with whatever the player "
-        'does to it:\n[action]\noutput = "NAME"'
+        + "\nName the one that the trainer's player uses, or a list for a Dict action space, with "
+        "whatever the player does to it. That goes in a policy.toml beside the file, under a line "
+        'model = "FILE"; then serve the folder:\n[action]\noutput = "NAME"'
     )
 
 

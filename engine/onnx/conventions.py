@@ -49,9 +49,10 @@ class Roles:
 
 def find_roles(flow: Flow, trainer: Trainer | None, manifest: Manifest) -> Roles:
     state = find_state(flow, manifest)
-    if (declared := manifest.action.output) is not None:
-        _check_known("action.output", declared, flow.outputs)
-        actions = {UNNAMED: declared}
+    if declared := manifest.action.outputs:
+        for name in declared:
+            _check_known("action.output", name, flow.outputs)
+        actions = {name if len(declared) > 1 else UNNAMED: name for name in declared}
     else:
         actions = _find_actions(flow, trainer, state)
     chunked = manifest.action.chunk
@@ -141,7 +142,7 @@ def find_state(flow: Flow, manifest: Manifest) -> dict[str, str]:
     inputs, outputs = flow.inputs, flow.outputs
     state = state_pairs(inputs, outputs)
     # These two never take an output that is said to be the action.
-    free = [name for name in outputs if name not in (manifest.action.output, *ACTION_NAMES)]
+    free = [name for name in outputs if name not in (*manifest.action.outputs, *ACTION_NAMES)]
     wired = {name: output for name, output in wired_pairs(flow).items() if output in free}
     state = feedback_pairs(inputs, free) | wired | state
     state = {name: state[name] for name in inputs if name in state}

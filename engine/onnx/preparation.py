@@ -25,6 +25,10 @@ from .vmap import NoRuleError, vmap
 
 WINOGRAD = "motorpool.winograd"
 """A key of a model's metadata. With it, the CPU runs its convolutions by Winograd's method."""
+_NOT_NARROWED = (
+    ". If its first axis is a batch, export the policy at a batch of 1: narrowed to one entry, "
+    "this graph doesn't give what the file gives"
+)
 
 
 @dataclass(frozen=True)
@@ -118,8 +122,7 @@ class _Preparation:
             if declared.get(port.name, port.row_shape) != port.row_shape:
                 raise PolicyError(
                     f"inputs.{port.name}.shape: one row of this input is {list(port.row_shape)}"
-                    + ", since the graph doesn't treat the entries of its first axis apart"
-                    * (not one)
+                    + _NOT_NARROWED * (not one)
                 )
         return one
 

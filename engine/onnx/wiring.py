@@ -95,7 +95,7 @@ class Wiring:
         self.inputs += inputs.values()
         self.outputs += outputs.values()
         flow, alone = Flow(model), Manifest(model=stem)
-        if file == self._last and self._named_outputs() == {None}:
+        if file == self._last and not self._named_outputs():
             # It must settle its own action: some conventions go by the inputs' names, which in the
             # joined graph may be another file's.
             find_roles(flow, find_trainer(flow), replace(alone, action=self._manifest.action))
@@ -171,9 +171,9 @@ class Wiring:
         kinds = [e.kind for e in self.inputs if e.file == end.file]
         return not is_read and len(kinds) > 1 and end.kind in kinds
 
-    def _named_outputs(self) -> set[str | None]:
-        inputs = self._manifest.inputs
-        return {self._manifest.action.output, *(declared.state for declared in inputs.values())}
+    def _named_outputs(self) -> set[str]:
+        state = (declared.state for declared in self._manifest.inputs.values())
+        return {*self._manifest.action.outputs, *filter(None, state)}
 
 
 def _find(name: str, ends: Sequence[End], where: str) -> End:
