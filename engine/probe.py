@@ -17,7 +17,7 @@ from ..core.specs import Array, Tensors
 from .forward import RemembersError
 from .generators import Generators
 from .patterns import has_pattern
-from .probe_rows import candidates, extreme, same_row
+from .probe_rows import candidates, same_row
 
 _T = TypeVar("_T")
 
@@ -175,8 +175,6 @@ class Probe:
             half = all(map(_is_half_precision, together.values()))
             if difference > (_HALF_BATCH_TOLERANCE if half else _BATCH_TOLERANCE):
                 return mixing
-            if self._moves_beside_an_extreme(batch, together):
-                return mixing
             if not difference:
                 return Verdict(False, None)
         # Rounding depends on a batch's size, but not on what its other rows hold.
@@ -185,15 +183,6 @@ class Probe:
             if _gap(_row(among_copies, index), _row(together, index)) > _REPEAT_TOLERANCE:
                 return mixing
         return Verdict(samples, None, difference)
-
-    def _moves_beside_an_extreme(self, batch: Sequence[Tensors], together: Tensors) -> bool:
-        """Some models mix rows only past a threshold, as by clipping the whole batch's norm."""
-        try:
-            beside = self._call(concatenate([*batch[:-1], extreme(batch[1])]))
-        except Exception:  # It may be out of the model's range.
-            return False
-        others = slice(len(batch) - 1)
-        return _gap(take(beside, others), take(together, others)) > _REPEAT_TOLERANCE
 
 
 def _in_budget(

@@ -7,7 +7,6 @@ import numpy as np
 from ..core.specs import BYTES, Array, Tensors
 
 _SCALES = (0.3, 0.5, 1.0, 0.1, 1.0, 2.0, 0.5, 1.0, 3.0, 0.05, 10.0)
-_EXTREME = 1e4
 
 
 def candidates(first: Tensors, others: Sequence[Tensors]) -> Iterator[list[Tensors]]:
@@ -23,16 +22,6 @@ def candidates(first: Tensors, others: Sequence[Tensors]) -> Iterator[list[Tenso
         yield [varied, {**first, **measured}]
         if number == 0:
             yield from ([row] for row in others)
-
-
-def extreme(row: Tensors) -> Tensors:
-    """With floats that weigh as much as a very large batch, and yet fit in half precision."""
-    return {
-        key: np.where(values < 0, -_EXTREME, _EXTREME).astype(values.dtype)
-        if values.dtype.kind == "f"
-        else values
-        for key, values in row.items()
-    }
 
 
 def same_row(a: Tensors, b: Tensors) -> bool:
