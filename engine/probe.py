@@ -30,6 +30,7 @@ _BATCH_TOLERANCE, _HALF_BATCH_TOLERANCE = 1e-3, 3e-2
 _PASSES = 5
 _LONGEST_QUEUE = 256
 _MIN_REPEATS = 256
+_CROWD_ROWS, _CROWD_BYTES = 4096, 16 << 20
 
 
 @dataclass(frozen=True)
@@ -173,7 +174,8 @@ class Probe:
         if not samples:  # Alone, a row would draw other noise.
             difference = _gap(together, concatenate([*self._answers, self._answers[0]]))
             half = all(map(_is_half_precision, together.values()))
-            if difference > (_HALF_BATCH_TOLERANCE if half else _BATCH_TOLERANCE):
+            tolerance = _HALF_BATCH_TOLERANCE if half else _BATCH_TOLERANCE
+            if difference > tolerance or self._gap_in_crowds(batch, together) > tolerance:
                 return mixing
             if not difference:
                 return Verdict(False, None)
@@ -183,6 +185,18 @@ class Probe:
             if _gap(_row(among_copies, index), _row(together, index)) > _REPEAT_TOLERANCE:
                 return mixing
         return Verdict(samples, None, difference)
+
+    def _gap_in_crowds(self, batch: Sequence[Tensors], together: Tensors) -> float:
+        """Some models mix rows only in a large batch, as by clipping its norm."""
+        crowd, gap = concatenate(batch), 0.0
+        size = sum(values.nbytes for values in crowd.values())
+        most = min(_CROWD_ROWS // len(batch), _CROWD_BYTES // max(size, 1))
+        # Doubling keeps the last call near the budget. A model may refuse so many rows.
+        with contextlib.suppress(Exception):
+            for _ in _in_budget(range(most.bit_length() - 1)):
+                crowd = concatenate([crowd, crowd])
+                gap = max(gap, _gap(take(self._call(crowd), slice(len(batch))), together))
+        return gap
 
 
 def _in_budget(

@@ -319,7 +319,7 @@ def test_a_slow_model_gets_few_calls_and_only_once(load, monkeypatch):
     monkeypatch.setattr(probe, "time", SimpleNamespace(monotonic=calls.__len__))  # 1 s a call.
     step(policy, SEEN)
     step(policy, SEEN)
-    assert calls == [1, 1, 1, 3, 5, 5]
+    assert calls == [1, 1, 1, 3, 6, 5, 5]
 
 
 def noisy():
@@ -370,3 +370,11 @@ def test_fading_memory_behind_an_argmax_is_not_taken_for_noise(seed):
     row = {"": SEEN[:1] / 30}
     with pytest.raises(RemembersError):
         probe.Probe(act, act, row, act(row)).judge([])
+
+
+def test_rows_that_mix_only_in_a_large_batch_are_found():
+    def act(inputs):
+        return {"": inputs[""] * min(1, 100 / np.linalg.norm(inputs[""]))}
+
+    row = {"": np.float32([[1, -1, 1, -1]])}
+    assert "other rows" in probe.Probe(act, act, row, act(row)).judge([]).refusal
