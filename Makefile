@@ -92,7 +92,7 @@ build/peers/released/installed: | setup
 	touch $@
 
 soak: setup
-	$(PYTEST) tests/test_soak.py --long --capture=no --timeout=1800 $(ARGS)
+	$(PYTEST) tests/system/test_soak.py --long --capture=no --timeout=1800 $(ARGS)
 
 check: setup generated
 	$(BIN)/ruff check

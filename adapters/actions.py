@@ -6,12 +6,12 @@ import numpy as np
 
 from ..core.errors import BrokenReplyError, InvalidInputError, PolicyError
 from ..core.specs import Array, Coding, TensorSpec
-from . import noise
+from .bundle.manifest import Action, Declarations
 from .chain import Chain
 from .choices import best_in_branches
-from .history import Frames
-from .manifest import Action, Declarations
-from .parts import Feature, Sources
+from .observations import noise
+from .observations.history import Readings
+from .observations.parts import Feature, Sources
 
 
 class ActionAdapter:
@@ -72,7 +72,7 @@ class ActionAdapter:
         """What `relative_to` adds."""
         return self._base
 
-    def __call__(self, chunks: Array, now: Frames) -> Array:
+    def __call__(self, chunks: Array, now: Readings) -> Array:
         """[rows, frames, *spec.shape] from the model's finite [rows, frames, ...]."""
         values = self._before(chunks.reshape(*chunks.shape[:2], -1))
         if self._base is not None:

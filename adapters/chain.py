@@ -7,8 +7,8 @@ import numpy as np
 
 from ..core.errors import PolicyError
 from ..core.specs import Array
-from .manifest import Gripper, Normalize, Numbers, Rotation
-from .statistics import Statistics
+from .bundle.manifest import Gripper, Normalize, Numbers, Rotation
+from .bundle.statistics import Statistics
 
 
 class Chain:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from motorpool.core.machine import usable_cpus
+from motorpool.core.host.machine import usable_cpus
 from motorpool.driver import connect
 
 from . import field, models

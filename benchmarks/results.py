@@ -12,7 +12,7 @@ from unittest import mock
 import psutil
 
 from motorpool.driver.rollout import Settings, evaluate
-from motorpool.driver.rollout.ledger import Ledger
+from motorpool.driver.rollout.scorebook import Ledger
 from motorpool.engine import load_policy
 from tests.support.processes import start
 

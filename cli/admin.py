@@ -1,7 +1,7 @@
 """motorpool load and motorpool unload"""
 
-from ..core.tokens import ADMIN_TOKEN_VARIABLE
-from ..driver.catalog import load_model, unload_model
+from ..core.wire.tokens import ADMIN_TOKEN_VARIABLE
+from ..driver.transport.catalog import load_model, unload_model
 from .options import ServerOptions, default_alias
 from .output import show
 

@@ -7,8 +7,8 @@ from typing import Any
 from ..core.errors import UnknownModelError, nearest
 from ..core.specs import describe
 from ..core.summary import summarize
-from ..driver.catalog import list_models
-from ..driver.endpoint import is_url
+from ..driver.transport.catalog import list_models
+from ..driver.transport.endpoint import is_url
 from ..engine import DeviceChoice, load_policy
 from .options import ServerOptions
 from .output import show, table

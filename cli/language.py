@@ -7,12 +7,12 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from ..core import loops
 from ..core.errors import InvalidInputError
-from ..core.scheduling import OnLoop
+from ..core.host import loops
+from ..core.host.waiting import OnLoop
 from ..core.text import Message, Piece, Sampling
-from ..driver.endpoint import is_url
 from ..driver.text import AsyncTextClient
+from ..driver.transport.endpoint import is_url
 from ..engine import DeviceChoice, load_language_model
 from ..engine.loading import needing_extra
 from .options import ServerOptions

@@ -11,9 +11,9 @@ from typing import Annotated, Any, Literal
 from cyclopts import Parameter
 
 from ..core.errors import InvalidInputError
-from ..core.tokens import TOKEN_VARIABLE, read_tokens
-from ..driver.endpoint import Endpoint
+from ..core.wire.tokens import TOKEN_VARIABLE, read_tokens
 from ..driver.rollout import Task
+from ..driver.transport.endpoint import Endpoint
 
 
 @Parameter(name="*", group="Reaching a server")

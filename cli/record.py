@@ -53,7 +53,7 @@ def record(
         Overwrite a profile that the bundle already has.
     """
     with needing_extra():
-        from ..adapters.bundle import PAIRS, PROFILE, Bundle
+        from ..adapters.bundle.folder import PAIRS, PROFILE, Bundle
         from ..engine.assembly import load_bundle
         from ..engine.pairs import Pairs
 

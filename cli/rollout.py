@@ -10,11 +10,11 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from ..core.errors import InvalidInputError, TooLargeError
-from ..core.tokens import read_tokens
-from ..driver.endpoint import is_url
+from ..core.wire.tokens import read_tokens
 from ..driver.rollout import Settings, evaluate
 from ..driver.rollout.launchers import Launcher
 from ..driver.rollout.policies import Local, PolicySource, Served
+from ..driver.transport.endpoint import is_url
 from ..engine import DeviceChoice, load_policy
 from ..engine.loading import is_light
 from .options import EnvOptions, PredictOptions
@@ -89,7 +89,7 @@ def rollout(
 
 def _hosted(url: str, server: PredictOptions, *, nested: bool) -> PolicySource:
     try:
-        from ..driver.openpi import Hosted, OpenpiEndpoint
+        from ..driver.transport.openpi import Hosted, OpenpiEndpoint
     except ModuleNotFoundError:
         raise InvalidInputError("ws:// needs motorpool's `openpi` extra") from None
     if "@" in url or server.compress or (server.tls_ca and url.startswith("ws:")):

@@ -5,12 +5,13 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from ..core import loops
 from ..core.errors import InvalidInputError, nearest
+from ..core.host import loops
 from ..core.nesting import parse_renames
-from ..core.tokens import ADMIN_TOKEN_VARIABLE, TOKEN_VARIABLE, read_tokens
+from ..core.wire.tokens import ADMIN_TOKEN_VARIABLE, TOKEN_VARIABLE, read_tokens
 from ..engine import DeviceChoice, load_policy
-from ..engine.loading import needing_extra, parse_device
+from ..engine.loading import needing_extra
+from ..engine.options import parse_device
 from ..service.limits import Limits
 from ..service.security import Address, Security, Tls
 from .options import default_alias
@@ -81,7 +82,7 @@ def serve(
         Listen beyond loopback even with no token.
     """
     with needing_extra():
-        from ..adapters.manifest import read_json
+        from ..adapters.bundle.manifest import read_json
         from ..service import server
         from ..service.logs import configure_logging
         from ..service.registry import check_alias
@@ -92,8 +93,8 @@ def serve(
     settings = server.Settings(
         listen=Address.parse(listen),
         http=None if http is None else Address.parse(http),
-        openpi=None if openpi is None else server.Port.parse(openpi),
-        vla_eval=None if vla_eval is None else server.Port.parse(vla_eval),
+        openpi=None if openpi is None else server.Listener.parse(openpi),
+        vla_eval=None if vla_eval is None else server.Listener.parse(vla_eval),
         openpi_episodes=openpi_episodes,
         openpi_metadata=openpi_metadata and read_json(openpi_metadata),
         renames=parse_renames(rename),

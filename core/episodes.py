@@ -25,7 +25,7 @@ class RowsRefusedError(Exception):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Cells:
+class Banks:
     """Where each row of one pass finds its state, and where it leaves the new one."""
 
     read: Array
@@ -65,7 +65,7 @@ class EpisodeTable:
     def __len__(self) -> int:
         return len(self._slots)
 
-    def admit(self, request: PredictRequest) -> Cells:
+    def admit(self, request: PredictRequest) -> Banks:
         """Finds each row's cells, making room for new episodes. `settle` must follow.
 
         Raises RowsRefusedError, with nothing changed, if any row is out of step.
@@ -77,17 +77,17 @@ class EpisodeTable:
             raise RowsRefusedError(faults)
 
         if np.count_nonzero(request.steps) == len(slots):
-            return Cells(read, read ^ 1, len(self._steps))
+            return Banks(read, read ^ 1, len(self._steps))
         new = slots == 0
         read[new] = 2 * self._allocate(request.episodes[new].tolist())
-        return Cells(np.where(request.steps == 0, 0, read), read ^ 1, len(self._steps))
+        return Banks(np.where(request.steps == 0, 0, read), read ^ 1, len(self._steps))
 
-    def settle(self, request: PredictRequest, cells: Cells, failed: Array | None = None) -> None:
+    def settle(self, request: PredictRequest, banks: Banks, failed: Array | None = None) -> None:
         """Advances the rows, but leaves those that `failed` marks just before their step."""
-        self._current[cells.write >> 1] = cells.write
-        self._steps[cells.write] = request.steps
+        self._current[banks.write >> 1] = banks.write
+        self._steps[banks.write] = request.steps
         if failed is not None:
-            spoilt = cells.write[failed]
+            spoilt = banks.write[failed]
             self._current[spoilt >> 1] = spoilt ^ 1
             self._steps[spoilt] = _SPOILT
             self.drop(request.episodes[failed & (request.steps == 0)])
@@ -169,7 +169,7 @@ def _gap_fault(row: int, expected: int, received: int, *, held: bool) -> RowFaul
     return RowFault(row, EpisodeLostError(message))
 
 
-class CellStore:
+class StateStore:
     """One value of a fixed shape in each cell, in host memory."""
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
@@ -179,14 +179,14 @@ class CellStore:
     def episode_bytes(self) -> int:
         return 2 * self._values[0].nbytes
 
-    def read(self, cells: Cells) -> Array:
+    def read(self, banks: Banks) -> Array:
         """A copy of each row's value: zeros at step 0."""
-        return self._values[cells.read]
+        return self._values[banks.read]
 
-    def write(self, cells: Cells, values: Array) -> None:
-        if len(self._values) < cells.capacity:
-            self._values = grown(self._values, cells.capacity)
-        self._values[cells.write] = values
+    def write(self, banks: Banks, values: Array) -> None:
+        if len(self._values) < banks.capacity:
+            self._values = grown(self._values, banks.capacity)
+        self._values[banks.write] = values
 
 
 def grown(store: Array, capacity: int) -> Array:

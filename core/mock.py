@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 
 from .checks import check_request, nan_faults
-from .episodes import CellStore, EpisodeTable, RowsRefusedError
+from .episodes import EpisodeTable, RowsRefusedError, StateStore
 from .hashing import mix, uniforms
 from .model import RuntimeModel
 from .rows import Prediction, PredictRequest, marked, stitch
@@ -26,7 +26,7 @@ class MockModel(RuntimeModel):
         self._actions = actions or _DEFAULT_ACTIONS
         self._chunk = chunk
         self._episodes = EpisodeTable(max_advance=chunk)
-        self._digests = CellStore((), np.dtype(np.uint64))
+        self._digests = StateStore((), np.dtype(np.uint64))
         self.spec = ModelSpec(
             actions=self._actions,
             chunk=chunk,
@@ -54,14 +54,14 @@ class MockModel(RuntimeModel):
         try:
             if faults := nan_faults(request):
                 raise RowsRefusedError(faults)
-            cells = self._episodes.admit(request)
+            banks = self._episodes.admit(request)
         except RowsRefusedError as refused:
             rest = ~marked(len(request), refused.faults)
             parts = [(rest, self._answer(request.take(rest)))] if rest.any() else []
             return stitch(parts, refused.faults)
-        digests = _absorb(self._digests.read(cells), request.observations)
-        self._digests.write(cells, digests)
-        self._episodes.settle(request, cells)
+        digests = _absorb(self._digests.read(banks), request.observations)
+        self._digests.write(banks, digests)
+        self._episodes.settle(request, banks)
         actions = {key: _draw(digests, self._chunk, spec) for key, spec in self._actions.items()}
         return Prediction(actions)
 

@@ -3,8 +3,8 @@
 from ..core.text import Sampling
 from .aio import AsyncConnection, AsyncEpisode, AsyncLanes, LaneError, connect_async
 from .client import Connection, Episode, Lanes, connect
-from .endpoint import Endpoint
 from .text import connect_text, connect_text_async
+from .transport.endpoint import Endpoint
 
 __all__ = [
     "AsyncConnection",

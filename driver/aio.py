@@ -10,17 +10,17 @@ from typing import Any, Literal, Self, TypedDict, Unpack
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..adapters.stepper import Stepper
+from ..adapters.playback.stepper import Stepper
 from ..core.errors import InvalidInputError, MotorpoolError
+from ..core.host.waiting import OnLoop, Waiter
 from ..core.model import RuntimeModel
 from ..core.nesting import to_tensors
 from ..core.rows import Prediction, RowFault, marked
-from ..core.scheduling import OnLoop, Scheduler
 from ..core.specs import Array, ModelSpec, Playback, Tensors, describe
-from .endpoint import Endpoint
-from .remote import Terms
-from .replicas import open_remote
 from .spaces import assembler, to_spaces
+from .transport.endpoint import Endpoint
+from .transport.remote import Terms
+from .transport.replicas import open_remote
 
 RELEASE_TIMEOUT_S = 2.0
 
@@ -161,16 +161,14 @@ class AsyncConnection:
         self,
         model: RuntimeModel,
         playback: Playback,
-        scheduler: Scheduler,
+        waiter: Waiter,
         action_space: Any = None,
     ) -> None:
         self.model, self._assemble = model, assembler(action_space)
-        self._playback, self._scheduler = playback, scheduler
+        self._playback, self._waiter = playback, waiter
 
     @classmethod
-    async def open(
-        cls, address: str | Sequence[str], options: Options, scheduler: Scheduler
-    ) -> Self:
+    async def open(cls, address: str | Sequence[str], options: Options, waiter: Waiter) -> Self:
         if unknown := options.keys() - Options.__annotations__.keys():
             raise TypeError(f"connect() got an unexpected keyword argument {min(unknown)!r}")
         given: dict[str, Any] = dict(options)
@@ -183,7 +181,7 @@ class AsyncConnection:
         endpoint = Endpoint.parse(
             address if isinstance(address, str) else ",".join(address), **given
         )
-        return cls(await open_remote(endpoint, terms, scheduler), playback, scheduler, action_space)
+        return cls(await open_remote(endpoint, terms, waiter), playback, waiter, action_space)
 
     @property
     def spec(self) -> ModelSpec:
@@ -203,7 +201,7 @@ class AsyncConnection:
         await self.model.release_adapter(RELEASE_TIMEOUT_S)
 
     def _stepper(self, num_lanes: int) -> Stepper:
-        return Stepper(self.model, num_lanes, self._playback, self._scheduler)
+        return Stepper(self.model, num_lanes, self._playback, self._waiter)
 
 
 @contextlib.asynccontextmanager

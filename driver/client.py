@@ -6,8 +6,8 @@ from typing import Any, Generic, Self, TypeVar, Unpack
 
 from numpy.typing import ArrayLike
 
+from ..core.host.waiting import OnThreads, finish
 from ..core.rows import Prediction
-from ..core.scheduling import OnThreads, finish
 from ..core.specs import ModelSpec
 from .aio import AsyncConnection, AsyncEpisode, AsyncLanes, Options
 

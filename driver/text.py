@@ -5,30 +5,30 @@ import time
 from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
-from ..core import text_codec
 from ..core.errors import (
     DeadlineExceededError,
     InvalidInputError,
     OverloadedError,
     UnreachableError,
 )
-from ..core.scheduling import OnLoop, OnThreads, Scheduler, finish
+from ..core.host.waiting import OnLoop, OnThreads, Waiter, finish
 from ..core.text import Message, OptionScores, Piece, Sampling, check_options
+from ..core.wire import text_codec
 from ..protos import text_pb2 as pb
-from .endpoint import Endpoint
-from .link import open_link
+from .transport.endpoint import Endpoint
+from .transport.link import open_link
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any] | tuple[Any, ...]]
 """One user's turn, or a conversation of {"role": ..., "content": ...}, with any "images"."""
 
 
 class AsyncTextClient:
-    def __init__(self, endpoint: Endpoint, scheduler: Scheduler) -> None:
+    def __init__(self, endpoint: Endpoint, waiter: Waiter) -> None:
         address, *others = endpoint.addresses
         if others:
             raise InvalidInputError("a text client talks to one server")
-        self._endpoint, self._scheduler = endpoint, scheduler
-        self._link = open_link(address, endpoint, scheduler)
+        self._endpoint, self._waiter = endpoint, waiter
+        self._link = open_link(address, endpoint, waiter)
 
     async def generate(
         self, prompt: Prompt, sampling: Sampling | None = None
@@ -80,7 +80,7 @@ class AsyncTextClient:
             except OverloadedError as error:
                 if begun or time.monotonic() + error.retry_after_ms / 1000 >= deadline:
                     raise
-                await self._scheduler.sleep(max(error.retry_after_ms, 1) / 1000)
+                await self._waiter.sleep(max(error.retry_after_ms, 1) / 1000)
 
 
 class TextClient:

@@ -2,7 +2,8 @@
 
 import os
 
-from .loading import DeviceChoice, load_language_model, load_policy, load_token_engine
+from .loading import load_language_model, load_policy, load_token_engine
+from .options import DeviceChoice
 
 # ONNX Runtime would otherwise report to its makers. It reads this when it is first imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from ..adapters.bundle import MANIFEST, PAIRS, Bundle, Profile, names_factory
-from ..adapters.manifest import Manifest
-from ..adapters.plan import Plan
+from ..adapters.bundle.folder import MANIFEST, PAIRS, Bundle, Profile, names_factory
+from ..adapters.bundle.manifest import Manifest
+from ..adapters.pipeline import Pipeline
 from ..core.errors import PolicyError
-from ..core.factories import claim_modules, explain, import_factory
+from ..core.host.factories import claim_modules, explain, import_factory
 from ..core.model import RuntimeModel
 from ..core.specs import ModelSpec
 from .forward import Forward
-from .loading import LOSSY_OPTIONS, DeviceChoice, parse_device
+from .options import LOSSY_OPTIONS, DeviceChoice, parse_device
 from .overlapping import OverlappingPolicy
 from .pairs import Pairs
 from .policy import Policy
@@ -56,10 +56,10 @@ def _load_bundle(bundle: Bundle, device: DeviceChoice, *, check: bool) -> tuple[
     else:
         forward, profile = _forward(bundle, device, check=check)
         with _naming(bundle):
-            plan = Plan(bundle.manifest, forward.signature, bundle.statistics())
-        forward.adopt(plan)
-        kind = OverlappingPolicy if OverlappingPolicy.suits(forward, plan) else Policy
-        policy = kind(forward, plan, _spec(bundle, profile, forward, plan))
+            pipeline = Pipeline(bundle.manifest, forward.signature, bundle.statistics())
+        forward.adopt(pipeline)
+        kind = OverlappingPolicy if OverlappingPolicy.suits(forward, pipeline) else Policy
+        policy = kind(forward, pipeline, _spec(bundle, profile, forward, pipeline))
         if bundle.manifest.denoiser is None:  # Its first run is as nothing beside its steps.
             policy.warm_up([1, 2])
     if PAIRS in profile.files:
@@ -141,7 +141,7 @@ def _kv_policy(bundle: Bundle, device: DeviceChoice, *, check: bool) -> tuple[Po
         return assemble(bundle, checkpoint, graphs, profile, device, describe), profile
 
 
-def _spec(bundle: Bundle, profile: Profile, forward: Forward, plan: Plan) -> ModelSpec:
+def _spec(bundle: Bundle, profile: Profile, forward: Forward, pipeline: Pipeline) -> ModelSpec:
     if (lossy := forward.options & LOSSY_OPTIONS) and PAIRS not in profile.files:
         raise PolicyError(
             f"+{min(lossy)} changes a policy's results, so it needs a bundle with recorded pairs "
@@ -153,11 +153,11 @@ def _spec(bundle: Bundle, profile: Profile, forward: Forward, plan: Plan) -> Mod
         ignored = f"The {MANIFEST} beside this model is not applied. To apply it, name its folder."
         findings["notes"] = [ignored, *findings["notes"]]
     return replace(
-        plan.spec,
+        pipeline.spec,
         reproducible=forward.reproducible,
         # A Python model can import code, and read weights, from anywhere.
         version=None if bundle.is_python else profile.version,
-        findings=findings | {"plan": plan.describe(), "profile": msgspec.to_builtins(profile)},
+        findings=findings | {"plan": pipeline.describe(), "profile": msgspec.to_builtins(profile)},
     )
 
 

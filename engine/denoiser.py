@@ -11,21 +11,21 @@ from typing import Any, Self
 import numpy as np
 import onnx
 
-from ..adapters import manifest
-from ..adapters.bundle import Bundle
-from ..adapters.plan import Signature
-from ..core.episodes import Cells
+from ..adapters.bundle import manifest
+from ..adapters.bundle.folder import Bundle
+from ..adapters.pipeline import Signature
+from ..core.episodes import Banks
 from ..core.errors import PolicyError
 from ..core.rows import take
 from ..core.specs import UNNAMED, Array, Tensors, TensorSpec
 from .forward import Forward, Outputs
-from .loading import DeviceChoice
 from .onnx.buckets import Buckets
 from .onnx.choosing import choose_device
 from .onnx.devices import CPU, Device, pass_threads
 from .onnx.graph import Graph, copy, real_inputs
 from .onnx.placement import Placement, check_agreement, load
 from .onnx.session import Session, explaining
+from .options import DeviceChoice
 
 NOISE = "noise"
 """The input with the first sample, followed by each step's own noise if steps take any."""
@@ -131,7 +131,7 @@ class DenoisingForward(Forward):
         )
         self.findings = denoiser.compare_with_cpu().findings() | {"batched": True}
 
-    def run(self, inputs: Tensors, cells: Cells | None) -> Outputs:
+    def run(self, inputs: Tensors, banks: Banks | None) -> Outputs:
         chunks, denoiser = list[Array](), self._denoiser
         for start in range(0, len(inputs[NOISE]), denoiser.max_rows):
             some = take(inputs, slice(start, start + denoiser.max_rows))

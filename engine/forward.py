@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..adapters.plan import Plan, Signature
-from ..core.episodes import Cells
+from ..adapters.pipeline import Pipeline, Signature
+from ..core.episodes import Banks
 from ..core.errors import BrokenReplyError, UnsupportedError
 from ..core.rows import RowFault, Usage
 from ..core.specs import Array, Tensors
@@ -43,10 +43,10 @@ class Forward(abc.ABC):
     """The device options that it has taken up."""
 
     @abc.abstractmethod
-    def run(self, inputs: Tensors, cells: Cells | None) -> Outputs:
+    def run(self, inputs: Tensors, banks: Banks | None) -> Outputs:
         """From [rows, ...] inputs. A recurrent model reads and writes its state in `cells`."""
 
-    def adopt(self, plan: Plan) -> None:  # noqa: B027
+    def adopt(self, pipeline: Pipeline) -> None:  # noqa: B027
         """Takes over whatever of the plan's work it can do better."""
 
     def forget(self, slots: Sequence[int]) -> None:  # noqa: B027

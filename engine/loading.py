@@ -4,40 +4,16 @@ import contextlib
 import glob
 from collections.abc import Generator
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
-from ..core.errors import PolicyError, nearest
+from ..core.errors import PolicyError
 from ..core.mock import MockModel
 from ..core.model import RuntimeModel
+from .options import HEAVY_BYTES, DeviceChoice, parse_device
 
 if TYPE_CHECKING:
     from .text.kv_engine import KvTokenEngine
     from .text.model import LanguageModel
-
-DeviceChoice: TypeAlias = str
-"""auto, cpu, cuda or webgpu, and then any options, as in "cuda+graphs+pinned"."""
-
-LOSSY_OPTIONS = frozenset({"fp16", "tensorrt"})
-_OPTIONS = ("pinned", "graphs", "images", "overlap", *sorted(LOSSY_OPTIONS))
-
-HEAVY_BYTES = 2**24
-"""From this size, threads work within each op. Below it they take whole rows, which keeps every
-row's bits the same in any batch. It goes by size, since a timing could flip between two runs."""
-
-
-def parse_device(choice: DeviceChoice) -> tuple[str, frozenset[str]]:
-    """The kind of device, and the options. Raises PolicyError."""
-    kind, *options = choice.split("+")
-    if kind not in ("auto", "cpu", "cuda", "webgpu"):
-        raise PolicyError(
-            f"the device can't be {choice!r}: it is auto, cpu or, for a GPU, cuda or webgpu"
-        )
-    for option in options:
-        if option not in _OPTIONS:
-            raise PolicyError(f"the device can't be {choice!r}: {nearest(option, _OPTIONS)}")
-    if {"graphs", "tensorrt"} <= set(options):
-        raise PolicyError("+graphs and +tensorrt don't go together")
-    return kind, frozenset(options)
 
 
 def load_policy(source: str | Path, *, device: DeviceChoice = "auto") -> RuntimeModel:
@@ -57,7 +33,7 @@ def load_policy(source: str | Path, *, device: DeviceChoice = "auto") -> Runtime
 def load_language_model(folder: str | Path, *, device: DeviceChoice = "auto") -> "LanguageModel":
     """Loads a folder that `motorpool import` wrote. Raises PolicyError."""
     with needing_extra():
-        from ..adapters.bundle import MANIFEST, Bundle
+        from ..adapters.bundle.folder import MANIFEST, Bundle
         from .assembly import load_language_bundle
 
         if not Path(folder).exists():
@@ -82,7 +58,7 @@ def is_light(source: str, device: DeviceChoice) -> bool:
     if not Path(source).exists():
         return False
     with needing_extra():
-        from ..adapters.bundle import Bundle
+        from ..adapters.bundle.folder import Bundle
 
     bundle = Bundle.open(Path(source))
     if bundle.is_python or bundle.manifest.given("decoder", "denoiser"):

@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
-from ..adapters.inputs import Batch
-from ..adapters.plan import Plan
-from ..core.episodes import Cells
+from ..adapters.observations.inputs import Gathered
+from ..adapters.pipeline import Pipeline
+from ..core.episodes import Banks
 from ..core.model import Result
 from ..core.rows import PredictRequest
 from ..core.specs import Array, ModelSpec, Tensors
@@ -54,17 +54,17 @@ class OverlappingPolicy(Policy):
     max_in_flight = 2
 
     @staticmethod
-    def suits(forward: Forward, plan: Plan) -> bool:
+    def suits(forward: Forward, pipeline: Pipeline) -> bool:
         """Where it is asked for, or where cameras would keep a card waiting.
 
         A pass on the CPU takes every core already, and work beside it only slows it. A Python
         model names no device, and is taken to have a card.
         """
         on_cpu = forward.findings.get("device") == "cpu"
-        return "overlap" in forward.options or (plan.has_cameras and not on_cpu)
+        return "overlap" in forward.options or (pipeline.has_cameras and not on_cpu)
 
-    def __init__(self, forward: Forward, plan: Plan, spec: ModelSpec) -> None:
-        super().__init__(forward, plan, spec)
+    def __init__(self, forward: Forward, pipeline: Pipeline, spec: ModelSpec) -> None:
+        super().__init__(forward, pipeline, spec)
         self._lock, self._forward_lock = threading.Lock(), threading.Lock()
         self._threads = ThreadPoolExecutor(self.max_in_flight, thread_name_prefix="predict")
         self._running: dict[Future[Any], set[bytes] | None] = {}
@@ -111,13 +111,13 @@ class OverlappingPolicy(Policy):
         with self._lock:
             self._episodes.clear()
 
-    def _infer(self, inputs: Tensors, cells: Cells | None, batch: Batch | None) -> Outputs:
+    def _infer(self, inputs: Tensors, banks: Banks | None, batch: Gathered | None) -> Outputs:
         with self._letting_others_adapt():
             self._waited.acquire(self._forward_lock)
             try:
                 if self._forward_thread is None:
-                    return self._forward.run(inputs, cells)
-                return self._forward_thread.submit(self._forward.run, inputs, cells).result()
+                    return self._forward.run(inputs, banks)
+                return self._forward_thread.submit(self._forward.run, inputs, banks).result()
             finally:
                 self._forward_lock.release()
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..adapters.manifest import Declarations
+from ..adapters.bundle.manifest import Declarations
 from ..core.errors import MotorpoolError, PolicyError, listed
 from ..core.ids import new_episode_ids
 from ..core.model import unwrap

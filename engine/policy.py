@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..adapters.inputs import Batch
-from ..adapters.plan import Plan
+from ..adapters.observations.inputs import Gathered
+from ..adapters.pipeline import Pipeline
 from ..core.checks import all_finite, check_request, float32_faults, has_repeats, nan_faults
-from ..core.episodes import Cells, EpisodeTable, RowsRefusedError
+from ..core.episodes import Banks, EpisodeTable, RowsRefusedError
 from ..core.errors import InvalidInputError, MotorpoolError
 from ..core.ids import new_episode_ids
 from ..core.model import Result, RuntimeModel, as_error, unwrap
@@ -29,14 +29,14 @@ class Policy(RuntimeModel):
     keeps_requests = False
     checks_values = True
 
-    def __init__(self, forward: Forward, plan: Plan | None, spec: ModelSpec) -> None:
+    def __init__(self, forward: Forward, pipeline: Pipeline | None, spec: ModelSpec) -> None:
         """With no plan, observations go to the model as they come, and its outputs are actions."""
         self.spec = spec
-        self.wants_history = plan is not None and plan.wants_history
+        self.wants_history = pipeline is not None and pipeline.wants_history
         self.tolerance, self._forward = forward.tolerance, forward
-        self._plan, self._findings = plan, forward.findings
+        self._pipeline, self._findings = pipeline, forward.findings
         self._runner = Runner(max_inline_s=forward.max_inline_s)
-        self._max_pass_rows = max(1, MAX_PASS_BYTES // (plan.row_bytes if plan else 1))
+        self._max_pass_rows = max(1, MAX_PASS_BYTES // (pipeline.row_bytes if pipeline else 1))
         self._episodes = None
         if spec.stateful:
             furthest = spec.horizon if spec.recurrent else spec.chunk or 1
@@ -78,11 +78,11 @@ class Policy(RuntimeModel):
             except InvalidInputError as error:
                 results[index] = error
                 continue
-            if self._plan is None:
+            if self._pipeline is None:
                 bare = PredictRequest(request.episodes, request.steps, request.observations)
                 alike.setdefault(_layout(request.observations), {})[index] = bare
             else:
-                alike.setdefault(None, {})[index] = self._plan.complete(request)
+                alike.setdefault(None, {})[index] = self._pipeline.complete(request)
         for group in alike.values():
             results.update(zip(group, self._answer_together([*group.values()]), strict=True))
         if (found := self._forward.findings) is not self._findings:
@@ -116,8 +116,10 @@ class Policy(RuntimeModel):
 
     def _may_inline(self, requests: Sequence[PredictRequest]) -> bool:
         """Earlier passes say nothing of what a large image will take, as any size may come."""
-        plan = self._plan
-        return not (plan and plan.has_cameras) or all(map(plan.has_small_images, requests))
+        pipeline = self._pipeline
+        return not (pipeline and pipeline.has_cameras) or all(
+            map(pipeline.has_small_images, requests)
+        )
 
     def _answer_together(self, requests: list[PredictRequest]) -> Sequence[Result]:
         batch = merge(requests)
@@ -156,40 +158,40 @@ class Policy(RuntimeModel):
         finite = all_finite(batch)
         if not finite and (faults := nan_faults(batch)):
             raise RowsRefusedError(faults)
-        if self._plan is None and (faults := float32_faults(batch.observations)):
+        if self._pipeline is None and (faults := float32_faults(batch.observations)):
             raise RowsRefusedError(faults)
         if self._episodes is None:
             return self._pass(batch, None, finite=finite)
-        cells = self._episodes.admit(batch)
+        banks = self._episodes.admit(batch)
         try:
-            prediction = self._pass(batch, cells, finite=finite)
+            prediction = self._pass(batch, banks, finite=finite)
         except BaseException:
-            self._episodes.settle(batch, cells, failed=np.ones(len(batch), bool))
+            self._episodes.settle(batch, banks, failed=np.ones(len(batch), bool))
             raise
         failed = marked(len(batch), prediction.faults) if prediction.faults else None
-        self._episodes.settle(batch, cells, failed)
+        self._episodes.settle(batch, banks, failed)
         return prediction
 
-    def _pass(self, batch: PredictRequest, cells: Cells | None, *, finite: bool) -> Prediction:
+    def _pass(self, batch: PredictRequest, banks: Banks | None, *, finite: bool) -> Prediction:
         start = self._clock()
-        gathered = self._plan and self._plan.gather(batch, cells)
-        if self._plan and gathered and self._plan.has_cameras:
+        gathered = self._pipeline and self._pipeline.gather(batch, banks)
+        if self._pipeline and gathered and self._pipeline.has_cameras:
             with self._letting_others_adapt():
-                self._plan.prepare_images(gathered)
+                self._pipeline.prepare_images(gathered)
         inputs = batch.observations
-        if self._plan and gathered:
-            inputs = self._plan.inputs(gathered, finite=finite)
+        if self._pipeline and gathered:
+            inputs = self._pipeline.inputs(gathered, finite=finite)
 
         forward_start = self._clock()
-        actions, faults, usage = self._infer(inputs, cells, gathered)
+        actions, faults, usage = self._infer(inputs, banks, gathered)
         forward_s = self._clock() - forward_start
 
         # Checked before the adapters, since clipping or an argmax would hide it.
         if (broken := non_finite_rows(actions)) is not None:
             actions = {key: np.nan_to_num(v, posinf=0, neginf=0) for key, v in actions.items()}
         overflowed = None
-        if self._plan and gathered:
-            outputs, actions = actions, self._plan.actions(actions, gathered)
+        if self._pipeline and gathered:
+            outputs, actions = actions, self._pipeline.actions(actions, gathered)
             overflowed = None if actions is outputs else non_finite_rows(actions)
         adapt_s = self._clock() - start - forward_s
 
@@ -201,8 +203,8 @@ class Policy(RuntimeModel):
                 prediction = with_broken_rows(prediction, rows, f"the {what} holds NaN or infinity")
         return prediction
 
-    def _infer(self, inputs: Tensors, cells: Cells | None, batch: Batch | None) -> Outputs:
-        return self._forward.run(inputs, cells)
+    def _infer(self, inputs: Tensors, banks: Banks | None, batch: Gathered | None) -> Outputs:
+        return self._forward.run(inputs, banks)
 
     def _clock(self) -> float:
         return time.perf_counter()

@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from ..core.errors import BrokenReplyError
-from ..core.factories import explain
+from ..core.host.factories import explain
 from ..core.replies import non_finite_rows
 from ..core.rows import concatenate, take
 from ..core.specs import Array, Tensors

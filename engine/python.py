@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ..adapters.manifest import Manifest
-from ..adapters.plan import Signature
-from ..core.episodes import Cells, CellStore
+from ..adapters.bundle.manifest import Manifest
+from ..adapters.pipeline import Signature
+from ..core.episodes import Banks, StateStore
 from ..core.errors import BrokenReplyError, PolicyError, listed
 from ..core.replies import non_finite_rows
 from ..core.rows import concatenate, take
@@ -50,7 +50,7 @@ class PythonForward(Forward):
         self._model, self._name = model, manifest.model
         self._manifest = manifest
         self._inputs: dict[str, TensorSpec] = {}
-        self._state: dict[str, tuple[str, CellStore]] = {}
+        self._state: dict[str, tuple[str, StateStore]] = {}
         for name, declared in manifest.inputs.items():
             if declared.shape is None:
                 raise PolicyError(f"inputs.{name}: a Python model needs `shape`, that of one row")
@@ -58,7 +58,7 @@ class PythonForward(Forward):
             if declared.state is None:
                 self._inputs[name] = TensorSpec(shape, dtype)
             else:
-                self._state[name] = declared.state, CellStore(shape, dtype)
+                self._state[name] = declared.state, StateStore(shape, dtype)
         self._state_outputs = [output for output, _ in self._state.values()]
         self._settled = False
         self._only_row: Tensors | None = None  # While a probe has found no other that it takes.
@@ -75,7 +75,7 @@ class PythonForward(Forward):
             for name, spec in self._inputs.items()
         }
         # Cell 1 is the spare of slot 0, which no episode has.
-        zeros = self._with_state(zeros, Cells(np.array([0]), np.array([1]), capacity=2))
+        zeros = self._with_state(zeros, Banks(np.array([0]), np.array([1]), capacity=2))
         try:
             answer = self._call(zeros)
             outputs = self._chunks(answer)
@@ -94,9 +94,9 @@ class PythonForward(Forward):
         )
         return self.signature
 
-    def run(self, inputs: Tensors, cells: Cells | None) -> Outputs:
-        if cells is not None:
-            inputs = self._with_state(inputs, cells)
+    def run(self, inputs: Tensors, banks: Banks | None) -> Outputs:
+        if banks is not None:
+            inputs = self._with_state(inputs, banks)
         if not self._settled:
             self._probe_request(inputs)
         if self.batched:
@@ -104,13 +104,13 @@ class PythonForward(Forward):
         else:
             outputs = concatenate([self._call(row) for row in _rows(inputs)])
         state = {output: outputs[output] for output in self._state_outputs}
-        if cells is not None:
+        if banks is not None:
             for output, store in self._state.values():
-                store.write(cells, state[output])
+                store.write(banks, state[output])
         return Outputs(self._chunks(outputs), state_faults(non_finite_rows(state)))
 
-    def _with_state(self, inputs: Tensors, cells: Cells) -> Tensors:
-        return {**inputs, **{name: store.read(cells) for name, (_, store) in self._state.items()}}
+    def _with_state(self, inputs: Tensors, banks: Banks) -> Tensors:
+        return {**inputs, **{name: store.read(banks) for name, (_, store) in self._state.items()}}
 
     def _call(self, inputs: Tensors) -> Tensors:
         """The outputs that are actions or state."""

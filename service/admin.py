@@ -5,7 +5,7 @@ from pathlib import Path
 
 import structlog
 
-from ..adapters.bundle import MANIFEST, Bundle
+from ..adapters.bundle.folder import MANIFEST, Bundle
 from ..core.errors import (
     InvalidInputError,
     PolicyError,

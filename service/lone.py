@@ -4,7 +4,7 @@ import asyncio
 import time
 from contextvars import ContextVar
 
-from ..core.machine import usable_cpus
+from ..core.host.machine import usable_cpus
 
 _STREAK = 4
 _MAX_POLL_S = 0.001

@@ -9,7 +9,7 @@ import numpy as np
 import structlog
 
 from ..adapters.budget import EpisodeBudget
-from ..adapters.route import Route
+from ..adapters.spaces.matched import MatchedModel
 from ..core.checks import check_request
 from ..core.errors import MotorpoolError, RouteLostError
 from ..core.rows import Prediction, PredictRequest, stitch
@@ -29,7 +29,7 @@ class _Leg:
     """The route's episodes on one version of the model."""
 
     versions: tuple[str]
-    route: Route
+    route: MatchedModel
 
 
 class ServedRoute:
@@ -110,7 +110,8 @@ class ServedRoute:
 
     def _open(self, entry: Entry) -> _Leg:
         return _Leg(
-            (entry.version,), Route(entry.model, self._spaces, self._playback, shared=self._budget)
+            (entry.version,),
+            MatchedModel(entry.model, self._spaces, self._playback, shared=self._budget),
         )
 
     def _drop_empty_legs(self) -> None:
@@ -136,7 +137,7 @@ class ServedRoute:
         return stitch(shares), tuple(legs[index].versions[0] for index in owners.tolist())
 
 
-def _interface(route: Route | ServedRoute) -> object:
+def _interface(route: MatchedModel | ServedRoute) -> object:
     """What a client relies on once it has resolved."""
     spec = route.spec
 

@@ -18,22 +18,22 @@ from ..core.model import RuntimeModel
 from ..engine import DeviceChoice
 from .admin import Admin, log_loaded
 from .dispatch import Dispatch
-from .grpc_front import GrpcFront
+from .fronts.grpcio import GrpcFront
+from .fronts.local import LocalFront
 from .limits import Limits
-from .local_front import LocalFront
 from .security import Address, Security
 
 log = structlog.get_logger()
 
 
 @dataclass(frozen=True)
-class Port:
+class Listener:
     address: Address
     alias: str | None = None
     """The model for clients that name none."""
 
     @classmethod
-    def parse(cls, text: str) -> "Port":
+    def parse(cls, text: str) -> "Listener":
         alias, _, address = text.rpartition("=")
         return cls(Address.parse(address), alias or None)
 
@@ -42,8 +42,8 @@ class Port:
 class Settings:
     listen: Address
     http: Address | None = None
-    openpi: Port | None = None
-    vla_eval: Port | None = None
+    openpi: Listener | None = None
+    vla_eval: Listener | None = None
     openpi_episodes: str | None = None
     openpi_metadata: Mapping[str, Any] | None = None
     renames: Mapping[str, str] = field(default_factory=dict[str, str])
@@ -106,18 +106,18 @@ def _other_fronts(dispatch: Dispatch, settings: Settings) -> Iterator[tuple[str,
     """Each is imported only if it is wanted, to keep the start quick."""
     security, renames = settings.security, settings.renames
     if settings.http is not None:
-        from .http_front import HttpFront
+        from .fronts.http import HttpFront
 
         yield "http", HttpFront(dispatch, security), settings.http
     if (port := settings.openpi) is not None:
-        from .openpi_front import OpenpiFront, OpenpiSettings
+        from .fronts.openpi import OpenpiFront, OpenpiSettings
 
         dialect = OpenpiSettings(
             episodes=settings.openpi_episodes, metadata=settings.openpi_metadata
         )
         yield "openpi", OpenpiFront(dispatch, security, port.alias, renames, dialect), port.address
     if (port := settings.vla_eval) is not None:
-        from .vla_eval_front import VlaEvalFront
+        from .fronts.vla_eval import VlaEvalFront
 
         yield "vla_eval", VlaEvalFront(dispatch, security, port.alias, renames), port.address
 

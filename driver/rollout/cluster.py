@@ -11,7 +11,7 @@ import ray.exceptions
 
 from ...core.errors import InvalidInputError, MotorpoolError
 from .launchers import Launcher
-from .messages import Job, Opened, Report, WorkerLostError
+from .messages import Assignment, Opened, Report, WorkerLostError
 from .worker import Handle, Worker, portable
 
 _EXIT_S = 3.0
@@ -33,18 +33,19 @@ class RayCluster(Launcher):
             raise InvalidInputError("the Ray cluster has no CPUs")
         return min(wanted or cpus, cpus)
 
-    def launch(self, job: Job) -> Handle:
+    def launch(self, assignment: Assignment) -> Handle:
         remote: Any = ray.remote(_Actor)
         return _ActorHandle(
-            remote.options(num_cpus=1, scheduling_strategy="SPREAD").remote(job), job.workers
+            remote.options(num_cpus=1, scheduling_strategy="SPREAD").remote(assignment),
+            assignment.workers,
         )
 
 
 class _Actor:
     """Errors are returned, since Ray would wrap raised ones in types of its own."""
 
-    def __init__(self, job: Job) -> None:
-        self._worker = Worker(job)
+    def __init__(self, assignment: Assignment) -> None:
+        self._worker = Worker(assignment)
         self._playing: asyncio.Task[None] | None = None
 
     async def prepare(self) -> Opened | MotorpoolError:

@@ -11,21 +11,21 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ...core import loops
 from ...core.errors import InvalidInputError, MotorpoolError
+from ...core.host import loops
 from ...core.model import RuntimeModel
 from ...core.specs import Array
-from ..endpoint import Endpoint
 from ..results.folder import video_name
 from ..results.scores import count_cause
+from ..transport.endpoint import Endpoint
 from .attempts import Attempts
 from .hooks import RunHooks, StepHooks
 from .launchers import InProcess, Launcher, Processes
-from .ledger import Ledger
-from .messages import Job, Report, WorkerLostError
+from .messages import Assignment, Report, WorkerLostError
 from .policies import Local, PolicySource, Served
 from .recorders import TrajectoryRecorder, VideoRecorder
 from .rounds import Round, deal
+from .scorebook import Scorebook
 from .settings import VIDEO_CHOICE, Settings, Task, name_of
 from .worker import RELEASE_TIMEOUT_S
 
@@ -71,10 +71,10 @@ async def evaluate_async(
         launcher = InProcess()
     source = _source(policy)
     compress = source.endpoint.compress if isinstance(source, Served) else None
-    with contextlib.closing(Ledger(tasks, source.name, settings, compress)) as ledger:
+    with contextlib.closing(Scorebook(tasks, source.name, settings, compress)) as scorebook:
         try:
             return await _Evaluation(
-                tasks, source, settings, hooks, launcher or Processes(), ledger
+                tasks, source, settings, hooks, launcher or Processes(), scorebook
             ).run()
         finally:
             if isinstance(policy, RuntimeModel):
@@ -107,19 +107,21 @@ class _Evaluation:
         settings: Settings,
         hooks: Sequence[RunHooks | StepHooks],
         launcher: Launcher,
-        ledger: Ledger,
+        scorebook: Scorebook,
     ) -> None:
-        self._settings, self._launcher, self._ledger = settings, launcher, ledger
+        self._settings, self._launcher, self._scorebook = settings, launcher, scorebook
         self._hooks = [hook for hook in hooks if isinstance(hook, RunHooks)]
         step_hooks = [hook for hook in hooks if isinstance(hook, StepHooks)]
         step_hooks += [TrajectoryRecorder()] * settings.trajectories
-        self._job = Job(tasks=tasks, policy=policy, settings=settings, hooks=step_hooks)
+        self._assignment = Assignment(
+            tasks=tasks, policy=policy, settings=settings, hooks=step_hooks
+        )
         self._attempts = Attempts(retries=settings.retries)
         self._errors = Counter[str]()
         self._layout: dict[str, int] = {}
 
     async def run(self) -> dict[str, Any]:
-        scored, summary = self._ledger.scores.scored, {}
+        scored, summary = self._scorebook.scores.scored, {}
         self._videos()  # A bad choice should fail now, not after the run.
         for hooks in self._hooks:
             hooks.on_run_start(len(scored), int(scored.sum()))
@@ -129,8 +131,10 @@ class _Evaluation:
                     await self._play_all()
                     await self._record_videos()
         finally:
-            if self._ledger.begun:
-                summary = self._ledger.finish(self._errors, self._attempts.setbacks, self._layout)
+            if self._scorebook.begun:
+                summary = self._scorebook.finish(
+                    self._errors, self._attempts.setbacks, self._layout
+                )
                 for hooks in self._hooks:
                     hooks.on_run_end(summary)
         if not summary:
@@ -138,16 +142,16 @@ class _Evaluation:
         return summary
 
     async def _play_all(self) -> None:
-        scored, fruitless, cause = self._ledger.scores.scored, 0, ""
+        scored, fruitless, cause = self._scorebook.scores.scored, 0, ""
         # Even a finished run gets a first round, in which its policy is checked.
-        while not self._job.again or (
+        while not self._assignment.again or (
             len(self._remaining()) and fruitless <= self._settings.retries
         ):
             before, episodes = scored.sum(), self._remaining()
             trusted = np.setdiff1d(episodes, self._attempts.suspects(), assume_unique=True)
             alone = not len(trusted)
             round_ = await self._play(
-                replace(self._job, alone=alone), episodes if alone else trusted
+                replace(self._assignment, alone=alone), episodes if alone else trusted
             )
             for loss in round_.losses:
                 blame = "shared" if isinstance(loss.error, WorkerLostError) else "infrastructure"
@@ -155,47 +159,50 @@ class _Evaluation:
                 for index in loss.in_flight:
                     self._attempts.charge(index, blame, cause)
             fruitless = 0 if scored.sum() > before else fruitless + 1
-            self._job = replace(self._job, again=True)
+            self._assignment = replace(self._assignment, again=True)
         for index in np.flatnonzero(~scored).tolist():
             count_cause(self._errors, self._attempts.cause(index) or cause)
 
     def _remaining(self) -> Array:
-        remaining = ~self._ledger.scores.scored
+        remaining = ~self._scorebook.scores.scored
         remaining[self._attempts.given_up()] = False
         return np.flatnonzero(remaining)
 
-    async def _play(self, job: Job, episodes: Array) -> Round:
-        elapsed_before = self._ledger.effort.elapsed_s
+    async def _play(self, assignment: Assignment, episodes: Array) -> Round:
+        elapsed_before = self._scorebook.effort.elapsed_s
 
         def receive(report: Report) -> None:
             self._score(report)
-            self._ledger.effort.add(report.effort)
+            self._scorebook.effort.add(report.effort)
             if report.effort.steps and round_.started_at is not None:
-                self._ledger.effort.elapsed_s = (
+                self._scorebook.effort.elapsed_s = (
                     elapsed_before + time.perf_counter() - round_.started_at
                 )
 
-        round_, jobs = Round(self._ledger.check, receive), deal(job, episodes, self._launcher)
+        round_, assignments = (
+            Round(self._scorebook.check, receive),
+            deal(assignment, episodes, self._launcher),
+        )
         try:
-            await round_.play(jobs, self._launcher)
+            await round_.play(assignments, self._launcher)
         finally:
             if len(episodes) and not self._layout:
-                self._layout = {"lanes": round_.lanes, "workers": len(jobs)}
+                self._layout = {"lanes": round_.lanes, "workers": len(assignments)}
         return round_
 
     def _score(self, report: Report) -> None:
-        header = self._ledger.header
+        header = self._scorebook.header
         header["seeded"] &= not report.unseeded
         on_gpu = header["policy"]["device"] not in ("cpu", None)
         exact = header["seeded"] and header["reproducible"] and not on_gpu
-        scores = self._ledger.scores
+        scores = self._scorebook.scores
         works = bool(report.setbacks) and int(scores.scored.sum()) > len(scores.errored)
         judged = (
             self._attempts.judge(setback, reproducible=exact, env_works=works)
             for setback in report.setbacks
         )
         results = [*report.results, *filter(None, judged)]
-        self._ledger.add(results, report.files)
+        self._scorebook.add(results, report.files)
         for result in results:
             self._attempts.settle(result.number)
         for hooks in self._hooks:
@@ -204,7 +211,7 @@ class _Evaluation:
                 hooks.on_episode(result)
 
     def _videos(self) -> Array:
-        scores, choice = self._ledger.scores, VIDEO_CHOICE.fullmatch(self._settings.video or "")
+        scores, choice = self._scorebook.scores, VIDEO_CHOICE.fullmatch(self._settings.video or "")
         if choice is None:
             return np.zeros(0, np.int64)
         if (kind := choice["kind"]) is not None:
@@ -219,25 +226,26 @@ class _Evaluation:
 
     async def _record_videos(self) -> None:
         """Replays episodes from their seeds, and notes whether each came out as it was scored."""
-        ledger, folder = self._ledger, self._ledger.folder
+        scorebook, folder = self._scorebook, self._scorebook.folder
         if folder is None:
             return
         wanted = [
             i
             for i in self._videos().tolist()
-            if not (folder.path / video_name(i)).exists() or str(i) not in ledger.header["videos"]
+            if not (folder.path / video_name(i)).exists()
+            or str(i) not in scorebook.header["videos"]
         ]
 
         def receive(report: Report) -> None:
             for result in (*report.results, *(setback.result for setback in report.setbacks)):
-                index, scores = result.number, ledger.scores
+                index, scores = result.number, scorebook.scores
                 for name, data in report.files.get(index, {}).items():
                     folder.write(name, data)
                     same = (result.steps, result.total_reward) == (
                         scores.steps[index],
                         scores.returns[index],
                     )
-                    ledger.header["videos"][str(index)] = {
+                    scorebook.header["videos"][str(index)] = {
                         "index": index,
                         "file": name,
                         "matches": bool(same),
@@ -247,11 +255,11 @@ class _Evaluation:
             for hooks in self._hooks:
                 hooks.on_replay(wanted)
             unpaced = replace(self._settings, rate_hz=None, max_episode_s=None)
-            job = replace(
-                self._job, alone=True, render=True, settings=unpaced, hooks=[VideoRecorder()]
+            assignment = replace(
+                self._assignment, alone=True, render=True, settings=unpaced, hooks=[VideoRecorder()]
             )
-            round_ = Round(ledger.check, receive)
-            await round_.play(deal(job, np.array(wanted), self._launcher), self._launcher)
+            round_ = Round(scorebook.check, receive)
+            await round_.play(deal(assignment, np.array(wanted), self._launcher), self._launcher)
             if round_.losses:
                 raise MotorpoolError(
                     f"the results are saved, but a video failed: {round_.losses[0].error}"

@@ -11,20 +11,20 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
-from ...adapters.stepper import Stepper
+from ...adapters.playback.stepper import Stepper
 from ...core.errors import BackendFailedError, BrokenReplyError, InvalidInputError
-from ...core.factories import explain
+from ...core.host.factories import explain
+from ...core.host.waiting import OnLoop
 from ...core.ids import format_episode_id
 from ...core.model import RuntimeModel
 from ...core.rows import RowFault
-from ...core.scheduling import OnLoop
 from ...core.specs import UNNAMED, Array, Tensors
 from ..results.records import EpisodeResult
 from ..spaces import assemble, in_types, to_specs
 from .envs import ACTION_MASKS, Envs, Stepped, global_randomness, success_of
 from .hooks import EpisodeInfo, Step
 from .journal import Journal
-from .messages import Blame, Job, Setback, WorkerLostError
+from .messages import Assignment, Blame, Setback, WorkerLostError
 
 _Cap = Literal["steps", "time"]
 _T = TypeVar("_T")
@@ -36,21 +36,21 @@ class Group:
         self,
         envs: Envs,
         model: RuntimeModel,
-        job: Job,
+        assignment: Assignment,
         task: str,
         queue: Iterator[int],
         journal: Journal,
     ) -> None:
         """`queue` has the indices of the episodes to run, and is shared with the other groups."""
-        self._envs, self._job, self._task, self._queue, self._journal = (
+        self._envs, self._assignment, self._task, self._queue, self._journal = (
             envs,
-            job,
+            assignment,
             task,
             queue,
             journal,
         )
-        self._settings = job.settings
-        self._stepper = Stepper(model, envs.size, job.settings.playback, OnLoop())
+        self._settings = assignment.settings
+        self._stepper = Stepper(model, envs.size, assignment.settings.playback, OnLoop())
         offered, read = to_specs(envs.observation_space) or {}, model.spec.observations
         self._keys = [key for key in offered if read is None or key in read or key == UNNAMED]
         reads_masks = ACTION_MASKS in (read or {}) and ACTION_MASKS not in offered
@@ -97,7 +97,9 @@ class Group:
         failures = 0
         while self._has_free_lanes and not (self._envs.in_waves and self._playing):
             free = [lane for lane in range(self._envs.size) if lane not in self._playing]
-            indices = list(itertools.islice(self._queue, 1 if self._job.alone else len(free)))
+            indices = list(
+                itertools.islice(self._queue, 1 if self._assignment.alone else len(free))
+            )
             self._has_free_lanes = False
             crash = self._start(free[: len(indices)], indices) if indices else None
             if crash is not None and (failures := failures + 1) == _MAX_FAILED_RESETS:
@@ -114,7 +116,7 @@ class Group:
             render = functools.partial(self._envs.render, lane)
             self._playing[lane] = EpisodeInfo(index, seed, self._task, self._envs.metadata, render)
             self._returns[lane], self._success[lane] = 0.0, None
-            for hooks in self._job.hooks if lane not in crashes else ():
+            for hooks in self._assignment.hooks if lane not in crashes else ():
                 hooks.on_reset(self._playing[lane], self._envs.observation(lane))
         self._lanes = sorted(self._playing)
         for lane, error in crashes.items():  # No policy is to blame for a reset.
@@ -157,7 +159,7 @@ class Group:
                 self._success[lane] = success_of(info, self._success[lane])
 
         caps = self._caps()
-        if self._job.hooks:
+        if self._assignment.hooks:
             self._call_step_hooks(lanes, actions, stepped, caps)
         if caps or any(stepped.terminated) or any(stepped.truncated):
             self._end_those_done(lanes, stepped, caps)
@@ -187,7 +189,7 @@ class Group:
                     bool(stepped.truncated[row]) or (lane in caps and not terminated),
                     stepped.infos[row],
                 )
-                for hooks in self._job.hooks:
+                for hooks in self._assignment.hooks:
                     hooks.on_step(self._playing[lane], step)
 
     def _end_those_done(self, lanes: list[int], stepped: Stepped, caps: dict[int, _Cap]) -> None:
@@ -263,7 +265,7 @@ class Group:
     def _free(self, lanes: list[int], *, begun: bool = True) -> None:
         for lane in lanes:
             episode, files = self._playing.pop(lane), {}
-            for hooks in self._job.hooks if begun else ():
+            for hooks in self._assignment.hooks if begun else ():
                 files |= hooks.on_end(episode) or {}
             if files:
                 self._journal.report.files[episode.index] = files

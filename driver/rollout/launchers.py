@@ -14,10 +14,10 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from ...core import loops
 from ...core.errors import InvalidInputError, MotorpoolError
-from ...core.machine import usable_cpus
-from .messages import Job, Opened, Report, WorkerLostError
+from ...core.host import loops
+from ...core.host.machine import usable_cpus
+from .messages import Assignment, Opened, Report, WorkerLostError
 from .worker import Handle, Worker, portable
 
 _EXIT_S = 3.0
@@ -29,29 +29,29 @@ class Launcher(abc.ABC):
         """How many workers to run now."""
 
     @abc.abstractmethod
-    def launch(self, job: Job) -> Handle: ...
+    def launch(self, assignment: Assignment) -> Handle: ...
 
 
 class InProcess(Launcher):
     def num_workers(self, wanted: int | None) -> int:
         return 1
 
-    def launch(self, job: Job) -> Handle:
-        return Worker(job)
+    def launch(self, assignment: Assignment) -> Handle:
+        return Worker(assignment)
 
 
 class Processes(Launcher):
     def num_workers(self, wanted: int | None) -> int:
         return wanted or usable_cpus()
 
-    def launch(self, job: Job) -> Handle:
-        return _Process(job)
+    def launch(self, assignment: Assignment) -> Handle:
+        return _Process(assignment)
 
 
 class _Process(Handle):
-    def __init__(self, job: Job) -> None:
+    def __init__(self, assignment: Assignment) -> None:
         try:
-            pickled = pickle.dumps(job)
+            pickled = pickle.dumps(assignment)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise InvalidInputError(
                 f"workers need factories and step hooks that can be pickled ({error}); "

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...core.errors import InvalidInputError
-from ...core.factories import explain, import_factory
+from ...core.host.factories import explain, import_factory
 from .envs import Envs
 from .settings import Task
 from .single import SingleEnvs

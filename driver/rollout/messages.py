@@ -18,7 +18,7 @@ Blame = Literal["episode", "shared", "infrastructure"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class Assignment:
     tasks: Sequence[Task]
     number: int = 0
     workers: int = 1

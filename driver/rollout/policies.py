@@ -7,14 +7,14 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from ...adapters.route import Route
+from ...adapters.spaces.matched import MatchedModel
 from ...core.errors import OverloadedError, UnreachableError
+from ...core.host.waiting import OnBusyLoop
 from ...core.model import RuntimeModel
-from ...core.scheduling import OnBusyLoop
 from ...core.specs import ModelSpec, Playback, Spaces
-from ..endpoint import Endpoint
-from ..remote import Terms
-from ..replicas import open_remote
+from ..transport.endpoint import Endpoint
+from ..transport.remote import Terms
+from ..transport.replicas import open_remote
 
 _T = TypeVar("_T")
 
@@ -53,7 +53,7 @@ class Local(PolicySource):
         self, spaces: Spaces, playback: Playback, *, worker: int, patient: bool
     ) -> RuntimeModel:
         self._model = self._model or self.make()
-        return Route(self._model, spaces, playback)
+        return MatchedModel(self._model, spaces, playback)
 
     def latest_spec(self, route: RuntimeModel) -> ModelSpec:
         return (self._model or route).spec

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ...core.errors import UnsupportedError
-from ...core.factories import explain
+from ...core.host.factories import explain
 from ...core.nesting import flatten
 from ..results.folder import video_name
 from .hooks import EpisodeInfo, Step, StepHooks

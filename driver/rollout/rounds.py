@@ -17,7 +17,7 @@ from ...core.errors import (
 )
 from ...core.specs import Array
 from .launchers import Launcher
-from .messages import Job, Opened, Report, WorkerLostError
+from .messages import Assignment, Opened, Report, WorkerLostError
 from .worker import Handle
 
 MAX_DEFAULT_LANES = 64
@@ -43,7 +43,7 @@ class Loss:
     in_flight: list[int]
 
 
-def deal(template: Job, episodes: Array, launcher: Launcher) -> list[Job]:
+def deal(template: Assignment, episodes: Array, launcher: Launcher) -> list[Assignment]:
     """Shares out the episodes, and the lanes, as evenly as they go."""
     settings, vector = template.settings, any(task.vector for task in template.tasks)
     wanted = settings.workers or (1 if vector else None)
@@ -77,33 +77,35 @@ class Round:
         self.lanes = 0
         self.started_at: float | None = None
 
-    async def play(self, jobs: Sequence[Job], launcher: Launcher) -> None:
+    async def play(self, assignments: Sequence[Assignment], launcher: Launcher) -> None:
         handles: list[Handle] = []
-        barrier = asyncio.Barrier(len(jobs))
+        barrier = asyncio.Barrier(len(assignments))
         try:
             async with asyncio.TaskGroup() as workers:
-                for job in jobs:
-                    handles.append(launcher.launch(job))
-                    workers.create_task(self._drive(handles[-1], job, barrier))
+                for assignment in assignments:
+                    handles.append(launcher.launch(assignment))
+                    workers.create_task(self._drive(handles[-1], assignment, barrier))
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         finally:
             await asyncio.gather(*(handle.close() for handle in handles))
 
-    async def _drive(self, handle: Handle, job: Job, barrier: asyncio.Barrier) -> None:
-        opened = await self._prepare(handle, job)
+    async def _drive(
+        self, handle: Handle, assignment: Assignment, barrier: asyncio.Barrier
+    ) -> None:
+        opened = await self._prepare(handle, assignment)
         await barrier.wait()
         if opened is None:
             return
         self.started_at = self.started_at or time.perf_counter()
         self.lanes += opened.lanes
-        reported = np.zeros(int(job.episodes.max(initial=0)) + 1, bool)
-        silence = asyncio.timeout_at(_stuck_at(job))
+        reported = np.zeros(int(assignment.episodes.max(initial=0)) + 1, bool)
+        silence = asyncio.timeout_at(_stuck_at(assignment))
 
         def receive(report: Report) -> None:
             nonlocal opened
             if not silence.expired():
-                silence.reschedule(None if report.moving_on else _stuck_at(job))
+                silence.reschedule(None if report.moving_on else _stuck_at(assignment))
             if report.opened is not None:
                 self._on_opened(opened := report.opened)
             for result in (*report.results, *(setback.result for setback in report.setbacks)):
@@ -118,14 +120,14 @@ class Round:
                 raise WorkerLostError("a worker was stuck far past max-episode-s") from None
         except _PASSING as error:
             # Episodes start in order, so the first ones not heard of were those in its lanes.
-            in_flight = job.episodes[~reported[job.episodes]][: opened.lanes]
+            in_flight = assignment.episodes[~reported[assignment.episodes]][: opened.lanes]
             self.losses.append(Loss(error, in_flight.tolist()))
 
-    async def _prepare(self, handle: Handle, job: Job) -> Opened | None:
+    async def _prepare(self, handle: Handle, assignment: Assignment) -> Opened | None:
         try:
             opened = await handle.prepare()
         except _PASSING as error:
-            if not job.again:
+            if not assignment.again:
                 raise  # At the start it is a mistake, such as a wrong address, not an outage.
             self.losses.append(Loss(error, []))
             return None
@@ -133,7 +135,7 @@ class Round:
         return opened
 
 
-def _stuck_at(job: Job) -> float | None:
+def _stuck_at(assignment: Assignment) -> float | None:
     """When to give up on a worker that reports nothing more. Without a cap, no step is too long."""
-    cap_s = job.settings.max_episode_s
+    cap_s = assignment.settings.max_episode_s
     return None if cap_s is None else asyncio.get_running_loop().time() + 2 * cap_s + _STUCK_S

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ...core.errors import MotorpoolError
-from ...core.machine import usable_cpus
+from ...core.host.machine import usable_cpus
 from ...core.model import RuntimeModel
 from ...core.nesting import parse_renames
 from ...core.specs import Array
@@ -19,7 +19,7 @@ from .envs import Envs
 from .group import Group
 from .journal import Journal, TimedModel
 from .making import code_hash, make_envs
-from .messages import Job, Opened, Report
+from .messages import Assignment, Opened, Report
 from .recorders import prepare_to_render
 from .renaming import Renaming
 
@@ -43,23 +43,25 @@ class Handle(abc.ABC):
 
 
 class Worker(Handle):
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, assignment: Assignment) -> None:
+        self._assignment = assignment
         self._groups: Sequence[Envs] = []
         self._route: RuntimeModel | None = None
         self._unprobed: tuple[RuntimeModel, Opened] | None = None
-        self._tasks = [task for task in range(len(job.tasks)) if len(self._episodes(task))] or [0]
+        self._tasks = [
+            task for task in range(len(assignment.tasks)) if len(self._episodes(task))
+        ] or [0]
 
     async def prepare(self) -> Opened:
-        if self._job.render:
+        if self._assignment.render:
             prepare_to_render()
-        if self._job.number == 0 and not self._job.again:
+        if self._assignment.number == 0 and not self._assignment.again:
             for task in range(
-                len(self._job.tasks)
+                len(self._assignment.tasks)
             ):  # A task that can't run shouldn't wait its turn.
                 if task != self._tasks[0]:
                     await self._open(task, lanes=1)
-        return await self._open(self._tasks[0], self._job.lanes)
+        return await self._open(self._tasks[0], self._assignment.lanes)
 
     async def run(self, send: Callable[[Report], None]) -> None:
         journal = Journal(lambda report: send(self._with_verdict(report)))
@@ -68,7 +70,7 @@ class Worker(Handle):
                 if task != self._tasks[0]:
                     journal.report.moving_on = True
                     journal.flush()
-                    journal.report.opened = await self._open(task, self._job.lanes)
+                    journal.report.opened = await self._open(task, self._assignment.lanes)
                     journal.flush()
                 await self._play(task, journal)
         finally:
@@ -81,33 +83,40 @@ class Worker(Handle):
         """A policy that is probed on its first rows is judged before any of its steps count."""
         if self._unprobed is not None and (report.effort.steps or report.results):
             (route, opened), self._unprobed = self._unprobed, None
-            spec = self._job.policy.latest_spec(route)
+            spec = self._assignment.policy.latest_spec(route)
             report.opened = replace(opened, reproducible=spec.reproducible)
         return report
 
     def _episodes(self, task: int) -> Array:
-        return self._job.episodes[self._job.episodes % len(self._job.tasks) == task]
+        return self._assignment.episodes[
+            self._assignment.episodes % len(self._assignment.tasks) == task
+        ]
 
     async def _open(self, task: int, lanes: int) -> Opened:
-        job = self._job
+        assignment = self._assignment
         await self._close_task(last=False)
         lanes = max(1, min(lanes, len(self._episodes(task))))
-        envs = make_envs(job.tasks[task], lanes, flexible=job.flexible, render=job.render)
+        envs = make_envs(
+            assignment.tasks[task], lanes, flexible=assignment.flexible, render=assignment.render
+        )
         self._groups = [envs]
         spaces = to_spaces(envs.observation_space, envs.action_space)
-        renaming = Renaming(parse_renames(job.settings.rename), job.settings.prompt)
-        self._route = route = await job.policy.open(
-            renaming.spaces(spaces), job.settings.playback, worker=job.number, patient=job.again
+        renaming = Renaming(parse_renames(assignment.settings.rename), assignment.settings.prompt)
+        self._route = route = await assignment.policy.open(
+            renaming.spaces(spaces),
+            assignment.settings.playback,
+            worker=assignment.number,
+            patient=assignment.again,
         )
         self._route = renaming.route(self._route)
         spec = self._route.spec
         # With two groups, one's envs step while the other's actions are computed. That gains
         # nothing where the model needs a core that a worker is using, and doubles the messages.
-        competes = spec.findings.get("device") == "cpu" and job.policy.on_this_machine
-        if not (job.alone or (competes and job.workers >= usable_cpus())):
+        competes = spec.findings.get("device") == "cpu" and assignment.policy.on_this_machine
+        if not (assignment.alone or (competes and assignment.workers >= usable_cpus())):
             self._groups = envs.halves()
         opened = Opened(
-            lanes=1 if job.alone else sum(group.size for group in self._groups),
+            lanes=1 if assignment.alone else sum(group.size for group in self._groups),
             policy={
                 "version": spec.version,
                 "horizon": spec.horizon,
@@ -115,8 +124,8 @@ class Worker(Handle):
                 **{key: spec.findings.get(key) for key in ("source", "device", "threads")},
                 "notes": spec.findings.get("notes", []),
             },
-            task=job.tasks[task].describe()["name"],
-            env_code=code_hash(job.tasks[task]),
+            task=assignment.tasks[task].describe()["name"],
+            env_code=code_hash(assignment.tasks[task]),
             seeded=envs.seeded,
             reproducible=spec.reproducible or spec.awaits_probe,
             versions=_versions(),
@@ -127,18 +136,23 @@ class Worker(Handle):
     async def _play(self, task: int, journal: Journal) -> None:
         assert self._route is not None
         model = TimedModel(self._route, journal, num_groups=len(self._groups))
-        name, queue = self._job.tasks[task].describe()["name"], map(int, self._episodes(task))
+        name, queue = (
+            self._assignment.tasks[task].describe()["name"],
+            map(int, self._episodes(task)),
+        )
         try:
             async with asyncio.TaskGroup() as running:
                 for envs in self._groups:
-                    running.create_task(Group(envs, model, self._job, name, queue, journal).run())
+                    running.create_task(
+                        Group(envs, model, self._assignment, name, queue, journal).run()
+                    )
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
     async def _close_task(self, *, last: bool) -> None:
         groups, self._groups, route, self._route = self._groups, [], self._route, None
         if route is not None:
-            await self._job.policy.close(route, RELEASE_TIMEOUT_S, last=last)
+            await self._assignment.policy.close(route, RELEASE_TIMEOUT_S, last=last)
         for envs in groups:
             envs.close()
 

@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...adapters.manifest import read_json
+from ...adapters.bundle.manifest import read_json
 from ...core.errors import InvalidInputError
 from ..text.checkpoint import CONFIG
 from . import language, lerobot

@@ -6,7 +6,7 @@ from typing import Any
 
 import tomli_w
 
-from ...adapters.bundle import MANIFEST, Bundle
+from ...adapters.bundle.folder import MANIFEST, Bundle
 from ..kv.architecture import Architecture
 from ..text.checkpoint import CONFIG, SMALL_FILES, WEIGHT_FILES, Checkpoint
 from .source import Source

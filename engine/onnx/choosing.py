@@ -4,8 +4,8 @@ import logging
 import os
 
 from ...core.errors import PolicyError
-from ...core.machine import has_nvidia_card
-from ..loading import DeviceChoice, parse_device
+from ...core.host.machine import has_nvidia_card
+from ..options import DeviceChoice, parse_device
 from . import cuda, webgpu
 from .devices import CPU, Device
 

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
-from ...adapters.manifest import Input, Manifest, Part
+from ...adapters.bundle.manifest import Input, Manifest, Part
 from ...core.errors import PolicyError, nearest
 from ...core.specs import UNNAMED
 from ..forward import ACTION_NAMES, CHUNK_OUTPUT

@@ -11,7 +11,7 @@ import numpy as np
 import onnxruntime as ort
 
 from ...core.errors import PolicyError
-from ...core.machine import has_nvidia_card
+from ...core.host.machine import has_nvidia_card
 from ...core.specs import Array
 from ..device_lock import DEVICE_LOCK
 from .devices import Device

@@ -2,13 +2,13 @@
 
 import functools
 
-from ...adapters.manifest import Manifest
-from ...adapters.plan import Plan
-from ...core.episodes import Cells
+from ...adapters.bundle.manifest import Manifest
+from ...adapters.pipeline import Pipeline
+from ...core.episodes import Banks
 from ...core.errors import PolicyError
 from ...core.specs import Tensors
 from ..forward import Forward, Outputs, state_faults
-from ..loading import LOSSY_OPTIONS
+from ..options import LOSSY_OPTIONS
 from . import cuda
 from .device_pass import DevicePass
 from .device_state import RESIDUE
@@ -71,17 +71,17 @@ class DeviceForward(Forward):
         placed = Placement(device, [self._pass.session], differences)
         self.findings = placed.findings() | prepared.findings
 
-    def adopt(self, plan: Plan) -> None:
+    def adopt(self, pipeline: Pipeline) -> None:
         for port in self._ports if "images" in self.options else ():
-            if port.batch_axis == 0 and (table := plan.leave_as_pixels(port.name)) is not None:
+            if port.batch_axis == 0 and (table := pipeline.leave_as_pixels(port.name)) is not None:
                 self._pixels[port.name] = DevicePixels(table, port, self._device)
         if not self._pixels:
             self.options -= {"images"}
 
-    def run(self, inputs: Tensors, cells: Cells | None) -> Outputs:
-        if cells is not None and self._pass.pools.lack(cells.capacity):
-            self._grow(cells.capacity)
-        values = self._pass.run(inputs, cells, self._pixels)
+    def run(self, inputs: Tensors, banks: Banks | None) -> Outputs:
+        if banks is not None and self._pass.pools.lack(banks.capacity):
+            self._grow(banks.capacity)
+        values = self._pass.run(inputs, banks, self._pixels)
         chunks = {
             key: values[name].reshape(self._shapes[key]) for key, name in self._actions.items()
         }

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ...core.episodes import Cells
+from ...core.episodes import Banks
 from ...core.rows import concatenate, take
 from ...core.specs import Tensors
 from .buckets import Buckets
@@ -75,13 +75,13 @@ class DevicePass:
             ).run
 
     def run(
-        self, inputs: Tensors, cells: Cells | None, pixels: Mapping[str, DevicePixels]
+        self, inputs: Tensors, banks: Banks | None, pixels: Mapping[str, DevicePixels]
     ) -> Tensors:
         """[rows, values] for each action's output, and for RESIDUE if there is state.
 
         The inputs that `pixels` names come as 8-bit pixels.
         """
-        columns, parts = self._columns(inputs, cells), list[Tensors]()
+        columns, parts = self._columns(inputs, banks), list[Tensors]()
         num_rows = len(columns[self._ports[0].name])
         for start in range(0, num_rows, self._max_rows):
             count = min(self._max_rows, num_rows - start)
@@ -107,8 +107,8 @@ class DevicePass:
             served.append(self.run(*self._probe(range(size), written), {}))
             written += size
         got = {name: values for name, values in concatenate(served).items() if name != RESIDUE}
-        for port, cells in self.pools.download().items():
-            got[self._roles.state[port.name]] = cells[count:written]
+        for port, banks in self.pools.download().items():
+            got[self._roles.state[port.name]] = banks[count:written]
         self.pools.overwrite({})
         _, expected = self._probes.stacked([row for size in self._trials for row in range(size)])
         what = "with +graphs, the output" if self._is_captured else "the output"
@@ -123,17 +123,17 @@ class DevicePass:
         if self._state:
             add_pools(model, self._state, self._roles.state, kept=self._actions)
 
-    def _probe(self, rows: range, first_written: int) -> tuple[Tensors, Cells]:
+    def _probe(self, rows: range, first_written: int) -> tuple[Tensors, Banks]:
         """A batch of probes. Each reads the cell with its number."""
         (given, _), size = self._probes.stacked(rows), len(rows)
         inputs = {p.name: given[p.name].reshape(size, *p.row_shape) for p in self._ports}
         read, write = np.array(rows) % self._probes.count, first_written + np.arange(size)
-        return inputs, Cells(read, write, first_written + size)
+        return inputs, Banks(read, write, first_written + size)
 
-    def _columns(self, inputs: Tensors, cells: Cells | None) -> Tensors:
-        if not self._state or cells is None:
+    def _columns(self, inputs: Tensors, banks: Banks | None) -> Tensors:
+        if not self._state or banks is None:
             return inputs
-        return {**inputs, READ: cells.read, WRITE: cells.write[:, None]}
+        return {**inputs, READ: banks.read, WRITE: banks.write[:, None]}
 
     def _feeds(self, columns: Tensors) -> dict[str, Any]:
         feeds = {name: self._buckets.pad(values) for name, values in columns.items()}

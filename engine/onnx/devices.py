@@ -6,7 +6,7 @@ from typing import Any
 
 import onnxruntime as ort
 
-from ...core.machine import usable_cpus
+from ...core.host.machine import usable_cpus
 from ...core.specs import Array
 from ..device_lock import DEVICE_LOCK
 

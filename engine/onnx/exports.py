@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx
 
-from ...adapters.manifest import Input, Manifest
+from ...adapters.bundle.manifest import Input, Manifest
 from ...core.errors import PolicyError
 from ...core.specs import Array, TensorSpec
 from . import leapp, mlagents, recurrence, rllib, trainers

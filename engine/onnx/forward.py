@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ...adapters.manifest import Manifest
-from ...core.episodes import Cells
-from ...core.machine import usable_cpus
+from ...adapters.bundle.manifest import Manifest
+from ...core.episodes import Banks
+from ...core.host.machine import usable_cpus
 from ...core.rows import concatenate
 from ...core.specs import Array, Tensors
 from ..forward import Forward, Outputs, state_faults
@@ -49,22 +49,22 @@ class OnnxForward(Forward):
         if not self.batched:
             self._slice_rows = 1
 
-    def run(self, inputs: Tensors, cells: Cells | None) -> Outputs:
+    def run(self, inputs: Tensors, banks: Banks | None) -> Outputs:
         num_rows = len(inputs[self._ports[0].name])
-        if self._pools is not None and cells is not None:
-            self._pools.reserve(cells.capacity)
+        if self._pools is not None and banks is not None:
+            self._pools.reserve(banks.capacity)
         threads = min(self._row_threads, num_rows, int(num_rows * self._row_s / _MIN_THREAD_S)) or 1
         if threads == 1 and num_rows <= self._slice_rows:
-            outputs, bad_state = self._run_slice(inputs, cells, slice(None))
+            outputs, bad_state = self._run_slice(inputs, banks, slice(None))
         else:
-            outcomes = self._run_slices(inputs, cells, num_rows, threads)
+            outcomes = self._run_slices(inputs, banks, num_rows, threads)
             outputs = concatenate([outputs for outputs, _ in outcomes])
             masks = [mask for _, mask in outcomes if mask is not None]
             bad_state = np.concatenate(masks) if masks else None
         return Outputs(outputs, state_faults(bad_state))
 
     def _run_slices(
-        self, inputs: Tensors, cells: Cells | None, num_rows: int, threads: int
+        self, inputs: Tensors, banks: Banks | None, num_rows: int, threads: int
     ) -> list[_Outcome]:
         """Each thread takes the next slice when it is free, so a busy core holds nobody up."""
         size = math.ceil(num_rows / (threads * math.ceil(num_rows / threads / self._slice_rows)))
@@ -73,7 +73,7 @@ class OnnxForward(Forward):
 
         def work() -> None:
             for start in starts:
-                outcomes[start] = self._run_slice(inputs, cells, slice(start, start + size))
+                outcomes[start] = self._run_slice(inputs, banks, slice(start, start + size))
 
         helpers = [self._helpers.submit(work) for _ in range(threads - 1)]
         try:
@@ -85,14 +85,14 @@ class OnnxForward(Forward):
             helper.result()
         return [outcomes[start] for start in sorted(outcomes)]
 
-    def _run_slice(self, inputs: Tensors, cells: Cells | None, rows: slice) -> _Outcome:
+    def _run_slice(self, inputs: Tensors, banks: Banks | None, rows: slice) -> _Outcome:
         feeds: dict[str, Any] = {p.name: p.from_rows(inputs[p.name][rows]) for p in self._ports}
-        if self._pools is None or cells is None:
+        if self._pools is None or banks is None:
             values, bad_state = self._session.run(feeds, self._outputs), None
         else:
-            values = self._session.run(feeds | self._pools.read(cells.read[rows]), self._outputs)
+            values = self._session.run(feeds | self._pools.read(banks.read[rows]), self._outputs)
             state = {name: values[output] for name, output in self._roles.state.items()}
-            bad_state = self._pools.write(cells.write[rows], state)
+            bad_state = self._pools.write(banks.write[rows], state)
         actions = self._roles.actions.items()
         return {key: values[name].reshape(self._shapes[key]) for key, name in actions}, bad_state
 

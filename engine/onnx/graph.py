@@ -13,11 +13,11 @@ import onnx
 import onnx.inliner
 from onnx.external_data_helper import uses_external_data
 
-from ...adapters.foreign import explain_file
-from ...adapters.stamps import Stamps
+from ...adapters.bundle.foreign import explain_file
+from ...adapters.bundle.stamps import Stamps
 from ...core.errors import PolicyError
 from ...core.specs import Array
-from ..loading import HEAVY_BYTES
+from ..options import HEAVY_BYTES
 from . import external
 
 SMALL_TENSOR = 1024

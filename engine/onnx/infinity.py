@@ -16,8 +16,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from ...adapters.infinity import Bounded
-from ...adapters.plan import Signature
+from ...adapters.observations.infinity import Bounded
+from ...adapters.pipeline import Signature
 from ...core.specs import Array
 from .graph import Port, walk
 

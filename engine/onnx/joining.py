@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import onnx.version_converter
 
-from ...adapters.manifest import Manifest
+from ...adapters.bundle.manifest import Manifest
 from ...core.errors import PolicyError
 from .devices import CPU
 from .graph import Graph, dims, real_inputs

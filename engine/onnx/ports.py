@@ -6,7 +6,7 @@ from collections.abc import Collection
 import numpy as np
 import onnx
 
-from ...adapters.manifest import Manifest
+from ...adapters.bundle.manifest import Manifest
 from ...core.errors import PolicyError
 from .graph import Port, dims, real_inputs
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import onnx
 
-from ...adapters.manifest import Manifest
-from ...adapters.plan import Signature
+from ...adapters.bundle.manifest import Manifest
+from ...adapters.pipeline import Signature
 from ...core.errors import PolicyError
 from ...core.specs import Array, TensorSpec, describe
 from . import winograd

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from ...adapters.manifest import Input, Part
+from ...adapters.bundle.manifest import Input, Part
 from ...core.specs import Array
 from .graph import Port, producers, walk, with_outputs
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ...adapters.images import PixelTable
+from ...adapters.images.files import PixelTable
 from ...core.specs import Array
 from .builder import GraphBuilder
 from .cuda import pinned_bytes

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import onnx
 from msgspec.structs import replace
 
-from ...adapters.manifest import Input, Manifest
+from ...adapters.bundle.manifest import Input, Manifest
 from ...core.errors import PolicyError, listed, nearest
 from .conventions import find_roles, find_state
 from .flow import Flow

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...adapters.manifest import read_json, read_text
+from ...adapters.bundle.manifest import read_json, read_text
 from ...core.errors import PolicyError
 from ..kv.architecture import Architecture
 from ..kv.weights import Weights

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from ...adapters.bundle import Bundle, Profile
+from ...adapters.bundle.folder import Bundle, Profile
 from ...core.errors import InvalidInputError, OverloadedError, PolicyError, TooLargeError
 from ...core.rows import Usage
 from ...core.specs import Array, ModelSpec
@@ -26,11 +26,11 @@ from ...core.text import (
 from ..kv import Deferred, KvCore, KvSequence, Segment, Segments, Text
 from ..kv.comparison import compare_with_cpu
 from ..kv.decoder import Decoder, cell_bytes
-from ..loading import DeviceChoice, parse_device
 from ..onnx.choosing import choose_device
 from ..onnx.devices import CPU, pass_threads
 from ..onnx.placement import Placement
 from ..onnx.session import explaining
+from ..options import DeviceChoice, parse_device
 from . import pictures
 from .chat import TextStream
 from .checkpoint import Checkpoint

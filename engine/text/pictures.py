@@ -11,7 +11,7 @@ import PIL.ExifTags
 import PIL.Image
 import PIL.ImageOps
 
-from ...adapters.images import open_image
+from ...adapters.images.files import open_image
 from ...core.errors import PolicyError
 from ...core.specs import Array
 from ..kv import Deferred, Embeddings

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from ...adapters.bundle import Bundle, Profile
-from ...adapters.plan import Plan
+from ...adapters.bundle.folder import Bundle, Profile
+from ...adapters.pipeline import Pipeline
 from ...core.errors import PolicyError
 from ...core.specs import ModelSpec
 from ..denoiser import Denoiser, DenoiserGraphs
-from ..loading import DeviceChoice
+from ..options import DeviceChoice
 from ..text.checkpoint import Checkpoint
 from ..text.model import LanguageModel
 from .expert import ExpertHead
@@ -23,7 +23,7 @@ def assemble(
     graphs: DenoiserGraphs | None,
     profile: Profile,
     choice: DeviceChoice,
-    describe: Callable[[KvForward, Plan], ModelSpec],
+    describe: Callable[[KvForward, Pipeline], ModelSpec],
 ) -> KvPolicy:
     manifest = bundle.manifest
     model = LanguageModel(bundle, checkpoint, profile, choice)
@@ -37,9 +37,9 @@ def assemble(
         assert manifest.tokens is not None
         head, kind = TokenHead(manifest.tokens, model), TokenPolicy
     forward = KvForward(model, prompt, head, placement)
-    plan = Plan(prompt.manifest, forward.signature, bundle.statistics())
+    pipeline = Pipeline(prompt.manifest, forward.signature, bundle.statistics())
     if manifest.guard is not None and isinstance(head, TokenHead):
         if stray := manifest.action.given("rotation", "choose"):
             raise PolicyError(f"guard: it can't judge an action that has a {stray[0]} to come")
-        head.guard(manifest.guard, plan.action_size or 0)
-    return kind(forward, plan, describe(forward, plan), model)
+        head.guard(manifest.guard, pipeline.action_size or 0)
+    return kind(forward, pipeline, describe(forward, pipeline), model)

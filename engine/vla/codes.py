@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...adapters import manifest
+from ...adapters.bundle import manifest
 from ...core.errors import PolicyError
 from ...core.specs import Array
 from ..kv import Text

@@ -9,8 +9,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ...adapters.plan import Signature
-from ...core.episodes import Cells
+from ...adapters.pipeline import Signature
+from ...core.episodes import Banks
 from ...core.errors import OverloadedError
 from ...core.model import as_error
 from ...core.rows import RowFault, Usage, total_tokens
@@ -90,7 +90,7 @@ class KvForward(Forward):
     def run(
         self,
         inputs: Tensors,
-        cells: Cells | None,
+        banks: Banks | None,
         preview: Callable[[int, Array], Array] = lambda row, chunks: chunks,
     ) -> Outputs:
         num_rows = len(next(iter(inputs.values())))
@@ -98,7 +98,7 @@ class KvForward(Forward):
 
         def run_row(row: int) -> RowFault | None:
             own = {name: values[row, ...] for name, values in inputs.items()}
-            slot = int(cells.write[row]) >> 1 if self._holds and cells is not None else None
+            slot = int(banks.write[row]) >> 1 if self._holds and banks is not None else None
             try:
                 chunks[row], usage = self._chunk(own, slot, lambda some: preview(row, some))
             except Exception as error:

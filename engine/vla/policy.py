@@ -2,9 +2,9 @@
 
 from collections.abc import AsyncGenerator, Callable, Sequence
 
-from ...adapters.inputs import Batch
-from ...adapters.plan import Plan
-from ...core.episodes import Cells
+from ...adapters.observations.inputs import Gathered
+from ...adapters.pipeline import Pipeline
+from ...core.episodes import Banks
 from ...core.specs import ModelSpec, Tensors
 from ...core.text import Message, OptionScores, Piece, Sampling, TextModel
 from ..forward import Outputs
@@ -21,15 +21,15 @@ class KvPolicy(OverlappingPolicy):
     max_in_flight = MAX_ROWS
 
     def __init__(
-        self, forward: KvForward, plan: Plan, spec: ModelSpec, model: LanguageModel
+        self, forward: KvForward, pipeline: Pipeline, spec: ModelSpec, model: LanguageModel
     ) -> None:
-        super().__init__(forward, plan, spec)
-        self.model, self._run_rows, self._preview = model, forward.run, plan.preview
+        super().__init__(forward, pipeline, spec)
+        self.model, self._run_rows, self._preview = model, forward.run, pipeline.preview
 
-    def _infer(self, inputs: Tensors, cells: Cells | None, batch: Batch | None) -> Outputs:
+    def _infer(self, inputs: Tensors, banks: Banks | None, batch: Gathered | None) -> Outputs:
         assert batch is not None
         with self._letting_others_adapt():
-            return self._run_rows(inputs, cells, lambda row, some: self._preview(some, batch, row))
+            return self._run_rows(inputs, banks, lambda row, some: self._preview(some, batch, row))
 
 
 class TokenPolicy(KvPolicy, TextModel):

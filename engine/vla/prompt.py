@@ -8,8 +8,8 @@ from typing import TypeAlias
 import numpy as np
 from msgspec.structs import replace
 
-from ...adapters import manifest
-from ...adapters.manifest import Input, Manifest, Part
+from ...adapters.bundle import manifest
+from ...adapters.bundle.manifest import Input, Manifest, Part
 from ...core.errors import InvalidInputError, PolicyError, TooLargeError, listed
 from ...core.specs import BYTES, Array, Tensors, TensorSpec
 from ..kv import Deferred, Embeddings, Segment, Segments, Text

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...adapters import manifest
+from ...adapters.bundle import manifest
+from ...adapters.bundle.statistics import Statistics
 from ...adapters.chain import Chain
-from ...adapters.statistics import Statistics
 from ...core.errors import BrokenReplyError, PolicyError
 from ...core.specs import Array, Tensors
 from ..text.kv_engine import KvTokenEngine

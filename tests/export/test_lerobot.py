@@ -11,7 +11,7 @@ import pytest
 import torch
 from lerobot.configs import NormalizationMode
 
-from motorpool.adapters.noise import draw
+from motorpool.adapters.observations.noise import draw
 from motorpool.core.errors import PolicyError
 from motorpool.driver import connect
 from motorpool.engine import load_policy

@@ -44,7 +44,7 @@ def from_the_manual(start):
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr("motorpool.core.factories._bundle_modules", {})
+    monkeypatch.setattr("motorpool.core.host.factories._bundle_modules", {})
     for name in ("mine", "walker"):
         (tmp_path / f"{name}.py").write_text(from_the_manual(f"# {name}.py"))
     yield tmp_path

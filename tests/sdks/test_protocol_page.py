@@ -10,7 +10,7 @@ import grpc
 import numpy as np
 import pytest
 
-from motorpool.core import codec
+from motorpool.core.wire import codec
 from motorpool.driver import connect
 from motorpool.protos import policy_pb2 as pb
 from motorpool.protos.policy_pb2_grpc import PolicyServiceStub

@@ -2,9 +2,9 @@
 
 import asyncio
 
-from motorpool.adapters.route import Route
+from motorpool.adapters.spaces.matched import MatchedModel
 from motorpool.core import Playback, Spaces
-from motorpool.core.scheduling import OnLoop
+from motorpool.core.host.waiting import OnLoop
 from motorpool.driver import AsyncConnection
 from motorpool.driver.spaces import to_specs
 from motorpool.engine import load_policy
@@ -18,7 +18,7 @@ def connection(model, observation_space=None, action_space=None, **playback):
         Spaces(to_specs(observation_space), to_specs(action_space)),
         Playback(**playback),
     )
-    return AsyncConnection(Route(model, spaces, playback), playback, OnLoop(), action_space)
+    return AsyncConnection(MatchedModel(model, spaces, playback), playback, OnLoop(), action_space)
 
 
 def play(model, observations, seed=None, **options):

@@ -10,8 +10,8 @@ import numpy as np
 import tomli_w
 import torch
 
-from ....adapters import noise
-from ....adapters.bundle import MANIFEST, PAIRS, Bundle
+from ....adapters.bundle.folder import MANIFEST, PAIRS, Bundle
+from ....adapters.observations import noise
 from ....core.errors import PolicyError
 from ....core.nesting import to_array
 from ....core.specs import UNNAMED, Array, Tensors

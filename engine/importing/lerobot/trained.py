@@ -9,7 +9,7 @@ from typing import Any
 from lerobot.configs import FeatureType, PreTrainedConfig
 from lerobot.policies.factory import get_policy_class, make_pre_post_processors
 
-from ....adapters.manifest import read_json
+from ....adapters.bundle.manifest import read_json
 from ....core.errors import InvalidInputError, PolicyError, nearest
 
 ACTION, STATE = "action", "observation.state"

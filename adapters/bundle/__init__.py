@@ -1,0 +1,1 @@
+"""Bundles: what a policy's author declares, and the files that hold it."""

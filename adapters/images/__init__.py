@@ -1,0 +1,1 @@
+"""From a camera's image to a model's pixels."""

@@ -1,0 +1,1 @@
+"""The client's side of an episode: its steps, its chunks and its history rows."""

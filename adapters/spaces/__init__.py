@@ -1,0 +1,1 @@
+"""Fits a model to an env's spaces."""

@@ -1,0 +1,1 @@
+"""What a process takes from its machine: cores, threads, an event loop and imports."""

@@ -1,0 +1,1 @@
+"""Codecs and transports: how rows and errors cross a socket."""

@@ -1,0 +1,1 @@
+"""Served policies as RuntimeModels, and the connections that carry their rows."""

@@ -1,0 +1,51 @@
+"""Lists, loads and unloads a server's models."""
+
+from dataclasses import dataclass
+
+from google.protobuf.message import Message
+
+from ...core.host.waiting import OnThreads, finish
+from ...core.specs import ModelSpec
+from ...core.wire import spec_codec
+from ...protos import policy_pb2 as pb
+from .endpoint import Endpoint
+from .link import open_link
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    alias: str
+    version: str
+    spec: ModelSpec
+
+
+def list_models(endpoint: Endpoint) -> list[ServedModel]:
+    """Those of the endpoint's first server, sorted by alias."""
+    data = _call(
+        endpoint, endpoint.addresses[0], "PolicyService/ListModels", pb.ListModelsRequest()
+    )
+    return list(map(_decode, pb.ListModelsResponse.FromString(data).models))
+
+
+def load_model(endpoint: Endpoint, alias: str, name: str, *, replace: bool) -> list[ServedModel]:
+    """Has each server load `name` from its models folder. The token must be the admin's."""
+    message = pb.LoadModelRequest(alias=alias, name=name, replace=replace)
+    replies = [_call(endpoint, at, "AdminService/LoadModel", message) for at in endpoint.addresses]
+    return [_decode(pb.LoadModelResponse.FromString(data).model) for data in replies]
+
+
+def unload_model(endpoint: Endpoint, alias: str) -> None:
+    for address in endpoint.addresses:
+        _call(endpoint, address, "AdminService/UnloadModel", pb.UnloadModelRequest(alias=alias))
+
+
+def _call(endpoint: Endpoint, address: str, method: str, message: Message) -> bytes:
+    link = open_link(address, endpoint, OnThreads())
+    try:
+        return finish(link.call(method, message.SerializeToString(), endpoint.timeout_s))
+    finally:
+        finish(link.close())
+
+
+def _decode(message: pb.Model) -> ServedModel:
+    return ServedModel(message.alias, message.version, spec_codec.decode_model_spec(message.spec))

@@ -1,0 +1,104 @@
+"""A recorded bundle proves itself at each load."""
+
+import hashlib
+import json
+
+import numpy as np
+import pytest
+
+from motorpool.core import PolicyError
+from motorpool.engine import load_policy
+
+from ..support import graphs
+from ..support.processes import motorpool
+from ..support.released import write_bundle
+
+DECLARED = """
+[profile]
+source = "run 12"
+output = {kind = "delta", units = "rad"}
+[[inputs.obs.parts]]
+from = "state"
+size = 4
+history = 2
+[[inputs.obs.parts]]
+noise = "normal"
+size = 1
+"""
+
+
+@pytest.fixture
+def bundle(tmp_path):
+    graphs.lstm(tmp_path / "m.onnx", inputs=9)
+    return write_bundle(tmp_path, "m.onnx", DECLARED)
+
+
+def test_recording_in_an_env_seals_the_bundle(bundle):
+    version = load_policy(bundle).spec.version
+    motorpool("record", bundle, "--env", "tests.support.toys:Walk", "--steps", 4)
+    profile = json.loads((bundle / "profile.json").read_text())
+    assert (profile["source"], profile["output"]) == ("run 12", {"kind": "delta", "units": "rad"})
+    names = ("policy.toml", "m.onnx", "pairs.npz")
+    assert profile["files"] == {
+        n: hashlib.sha256((bundle / n).read_bytes()).hexdigest() for n in names
+    }
+    spec = load_policy(bundle).spec
+    assert (spec.version, spec.findings["pairs"]) == (version, {"count": 8, "difference": 0})
+    assert "--replace" in motorpool("record", bundle, code=1)
+
+    graphs.lstm(bundle / "m.onnx", inputs=9, seed=1)
+    with pytest.raises(PolicyError, match=r"m\.onnx changed after the profile"):
+        load_policy(bundle)
+    assert "doesn't reproduce recorded pair 0" in motorpool("record", bundle, "--replace", code=1)
+    (bundle / "profile.json").unlink()
+    with pytest.raises(PolicyError, match="doesn't reproduce recorded pair 0"):
+        load_policy(bundle)
+
+
+def test_pairs_from_the_training_code_catch_a_wrong_declaration(tmp_path):
+    session = graphs.original(graphs.mlp(tmp_path / "m.onnx", inputs=4))
+    states = np.random.default_rng(0).normal(size=(5, 2))
+    windows = np.hstack([np.vstack([np.zeros(2), states[:-1]]), states])
+    np.savez(
+        tmp_path / "mine.npz",
+        observation=states,
+        action=[graphs.Alone(session).act(w) for w in windows],
+    )
+
+    part = '[[inputs.obs.parts]]\nfrom = "state"\nhistory = 2\n'
+    command = ("record", tmp_path, "--pairs", tmp_path / "mine.npz")
+    write_bundle(tmp_path, "m.onnx", part)
+    assert "doesn't reproduce recorded pair 0 (step 0)" in motorpool(*command, code=1)
+    assert not (tmp_path / "profile.json").exists()
+    write_bundle(tmp_path, "m.onnx", part + 'start = "zeros"')
+    assert "with 5 pairs" in motorpool(*command)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"obs": np.zeros((2, 4)), "action": np.zeros((2, 2))}, "expected equally long arrays"),
+        (
+            {"observation": np.zeros((2, 4)), "action": np.zeros((2, 2)), "step": [1, 2]},
+            "count up from 0",
+        ),
+        ({"observation": np.zeros((2, 5)), "action": np.zeros((2, 2))}, "can't be replayed"),
+        ({"observation": np.array([{}]), "action": np.zeros((1, 2))}, "can't be read"),
+    ],
+)
+def test_malformed_pairs_are_refused(bundle, arrays, message):
+    np.savez(bundle / "pairs.npz", **arrays)
+    with pytest.raises(PolicyError, match=message):
+        load_policy(bundle)
+
+
+def test_inspect_prints_the_plan(bundle):
+    shown = motorpool("inspect", bundle)
+    for line in (
+        "8: observation 'state', history 2 (stride 1, start repeat)",
+        "1: normal noise",
+        "h_in from h_out",
+        "delta in rad",
+        "bit for bit",
+    ):
+        assert line in shown
