@@ -34,6 +34,7 @@ def serve(
     models_dir: Path | None = None,
     log_format: Literal["console", "json"] = "console",
     drain_s: float = 10.0,
+    grpcio_only: bool = False,
     token_file: Annotated[Path | None, _Secure] = None,
     admin_token_file: Annotated[Path | None, _Secure] = None,
     tls_cert: Annotated[Path | None, _Secure] = None,
@@ -70,6 +71,8 @@ def serve(
         Of the log on standard error.
     drain_s
         How long running episodes may go on after SIGTERM.
+    grpcio_only
+        Have grpcio serve predicts too. It is several times slower.
     token_file
         Clients' bearer tokens, one a line. By default MOTORPOOL_TOKEN.
     admin_token_file
@@ -85,7 +88,7 @@ def serve(
         from ..adapters.bundle.manifest import read_json
         from ..service import server
         from ..service.logs import configure_logging
-        from ..service.registry import check_alias
+        from ..service.models import check_alias
 
     parse_device(device)
     if (tls_cert is None) != (tls_key is None):
@@ -108,6 +111,7 @@ def serve(
         models_dir=models_dir,
         device=device,
         drain_s=drain_s,
+        grpcio_only=grpcio_only,
     )
     if not policies and models_dir is None:
         raise InvalidInputError("name a policy to serve, such as policy.onnx or mock")

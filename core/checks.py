@@ -13,24 +13,21 @@ from .rows import History, PredictRequest, RowFault, any_in_row
 from .specs import BYTES, UNNAMED, Array, ModelSpec, Tensors, TensorSpec, describe, describe_all
 
 _INT64, _UINT64 = np.dtype(np.int64), np.dtype(np.uint64)
+_MANY_EPISODES = 128
 _FLOAT32_MAX = np.array([np.finfo(np.float32).max])  # An array, so that float16 is widened to it.
 
 
-def check_request(
-    request: PredictRequest, spec: ModelSpec, *, distinct: bool = False
-) -> PredictRequest:
+def check_request(request: PredictRequest, spec: ModelSpec) -> PredictRequest:
     """A new request with just the keys that the model reads, under its names and in its types.
 
-    Raises InvalidInputError, naming the field. `distinct` vouches that no episode comes twice.
+    Raises InvalidInputError, naming the field.
     """
-    if request.checked_for is not None and request.checked_for is spec.observations:
-        return request
     episodes, steps, num_rows = request.episodes, request.steps, request.episodes.size
     if not num_rows:
         raise InvalidInputError("episode_ids: a request needs at least one row")
     _check_column("episode_ids", episodes, EPISODE_ID, num_rows)
     _check_column("steps", steps, _INT64, num_rows)
-    if num_rows > 1 and not distinct and has_repeats(episodes):
+    if num_rows > 1 and has_repeats(episodes):
         ids, counts = np.unique(episodes, return_counts=True)
         twice = format_episode_id(ids[counts.argmax()])
         raise InvalidInputError(f"episode_ids: {twice} is in more than one row")
@@ -44,9 +41,7 @@ def check_request(
 
     observations = check_observations(request.observations, spec, num_rows)
     history = request.history and _check_history(request.history, spec, num_rows)
-    checked = PredictRequest(episodes, steps, observations, request.seeds, request.played, history)
-    checked.checked_for = spec.observations
-    return checked
+    return PredictRequest(episodes, steps, observations, request.seeds, request.played, history)
 
 
 def check_observations(
@@ -95,6 +90,11 @@ def check_spelling(optional: str, unread: Iterable[str]) -> None:
 
 
 def has_repeats(episodes: Array) -> bool:
+    if len(episodes) >= _MANY_EPISODES:
+        # Ids end in random bytes, so these nearly always tell them apart, at a tenth of the cost.
+        ends = np.sort(np.ascontiguousarray(episodes).view(np.uint64)[1::2])
+        if not np.count_nonzero(ends[1:] == ends[:-1]):
+            return False
     return len(set(episodes.tolist())) < len(episodes)
 
 

@@ -1,4 +1,4 @@
-"""The one seam: the client, the batcher, a policy and the mock are all a RuntimeModel."""
+"""The one interface: the client, a policy and the mock are all a RuntimeModel."""
 
 import abc
 import asyncio

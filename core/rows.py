@@ -1,7 +1,8 @@
 """Requests and replies. A row is one episode at one step; rows are stored by column."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -49,19 +50,9 @@ class PredictRequest:
     """int64: the frame that ran at the step before, from the chunk predicted at
     `step - 1 - played`. None for zeros."""
     history: History | None = None
-    checked_for: object = field(default=None, init=False, repr=False)
-    """The observation specs that `check_request` made this for, so that no later layer need."""
 
     def __len__(self) -> int:
         return len(self.steps)
-
-    def with_episodes(self, episodes: Array) -> "PredictRequest":
-        """The same rows under other ids, which must be as many and distinct."""
-        renamed = PredictRequest(
-            episodes, self.steps, self.observations, self.seeds, self.played, self.history
-        )
-        renamed.checked_for = self.checked_for
-        return renamed
 
     def owning(self) -> "PredictRequest":
         """The same, with its own copy of any observation that is a view of other memory."""
@@ -199,23 +190,13 @@ def _merge_history(requests: Sequence[PredictRequest]) -> History | None:
     )
 
 
-def split(prediction: Prediction, requests: Sequence[PredictRequest]) -> list[Prediction]:
-    """Undoes `merge`: each request's share of the merged request's prediction."""
-    if len(requests) == 1:
-        return [prediction]
-    shares: list[Prediction] = []
-    start = 0
-    for request in requests:
-        stop = start + len(request.steps)
-        faults = prediction.faults and [
-            RowFault(fault.row - start, fault.error)
-            for fault in prediction.faults
-            if start <= fault.row < stop
-        ]
-        actions = take(prediction.actions, slice(start, stop))
-        shares.append(Prediction(actions, faults, prediction.timing))
-        start = stop
-    return shares
+def share(prediction: Prediction, start: int, stop: int) -> Prediction:
+    """Undoes `merge`: the part of a prediction that is for these rows."""
+    faults = prediction.faults
+    if faults:
+        first, last = (bisect_left(faults, row, key=lambda f: f.row) for row in (start, stop))
+        faults = [RowFault(fault.row - start, fault.error) for fault in faults[first:last]]
+    return Prediction(take(prediction.actions, slice(start, stop)), faults, prediction.timing)
 
 
 def stitch(

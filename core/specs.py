@@ -155,6 +155,15 @@ class Playback:
             )
 
 
+@dataclass(frozen=True)
+class Terms:
+    """What a client opens a route with."""
+
+    spaces: Spaces = field(default_factory=Spaces)
+    playback: Playback = field(default_factory=Playback)
+    pin_version: bool = False
+
+
 def describe(dtype: np.dtype[Any] | str, shape: Sequence[int | None]) -> str:
     """A type and shape as messages show them, such as float32[3, any]."""
     return f"{dtype}[{', '.join('any' if size is None else str(size) for size in shape)}]"

@@ -16,10 +16,9 @@ from ..core.host.waiting import OnLoop, Waiter
 from ..core.model import RuntimeModel
 from ..core.nesting import to_tensors
 from ..core.rows import Prediction, RowFault, marked
-from ..core.specs import Array, ModelSpec, Playback, Tensors, describe
+from ..core.specs import Array, ModelSpec, Playback, Tensors, Terms, describe
 from .spaces import assembler, to_spaces
 from .transport.endpoint import Endpoint
-from .transport.remote import Terms
 from .transport.replicas import open_remote
 
 RELEASE_TIMEOUT_S = 2.0

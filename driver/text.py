@@ -16,7 +16,7 @@ from ..core.text import Message, OptionScores, Piece, Sampling, check_options
 from ..core.wire import text_codec
 from ..protos import text_pb2 as pb
 from .transport.endpoint import Endpoint
-from .transport.link import open_link
+from .transport.link import Link
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any] | tuple[Any, ...]]
 """One user's turn, or a conversation of {"role": ..., "content": ...}, with any "images"."""
@@ -28,7 +28,7 @@ class AsyncTextClient:
         if others:
             raise InvalidInputError("a text client talks to one server")
         self._endpoint, self._waiter = endpoint, waiter
-        self._link = open_link(address, endpoint, waiter)
+        self._link = Link(address, endpoint, waiter)
 
     async def generate(
         self, prompt: Prompt, sampling: Sampling | None = None
@@ -57,7 +57,7 @@ class AsyncTextClient:
         return text_codec.decode_scores(pb.ScoreResponse.FromString(data))
 
     async def close(self) -> None:
-        await self._link.close()
+        self._link.close()
 
     async def _replies(self, method: str, message: bytes) -> AsyncGenerator[bytes]:
         """Honours retry-after, unless some of the answer has come already."""

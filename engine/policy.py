@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from ..core.errors import InvalidInputError, MotorpoolError
 from ..core.ids import new_episode_ids
 from ..core.model import Result, RuntimeModel, as_error, unwrap
 from ..core.replies import non_finite_rows, with_broken_rows
-from ..core.rows import Prediction, PredictRequest, RowFault, Timing, marked, merge, split, stitch
+from ..core.rows import Prediction, PredictRequest, RowFault, Timing, marked, merge, share, stitch
 from ..core.specs import Array, ModelSpec, Tensors
 from .forward import Forward, Outputs, RemembersError
 from .runner import Runner
@@ -131,9 +132,13 @@ class Policy(RuntimeModel):
                 *self._answer_together(requests[half:]),
             ]
         try:
-            return split(self._isolating_faults(batch), requests)
+            prediction = self._isolating_faults(batch)
         except MotorpoolError as error:
             return [error] * len(requests)
+        if len(requests) == 1:
+            return [prediction]
+        starts = accumulate(map(len, requests), initial=0)
+        return [share(prediction, start, stop) for start, stop in pairwise(starts)]
 
     def _isolating_faults(self, batch: PredictRequest) -> Prediction:
         """Runs a batch so that only the rows which cause a failure share in it."""

@@ -4,9 +4,12 @@ import asyncio
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, TypeAlias
 
-T = TypeVar("T")
+from ..core.model import Result
+from ..core.rows import Prediction
+
+Pass: TypeAlias = Callable[[], list[Result]]
 
 
 class Runner:
@@ -20,7 +23,7 @@ class Runner:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="forward")
         self._last: Future[Any] | None = None
 
-    async def run(self, work: Callable[[], T], num_rows: int, *, inline: bool) -> T:
+    async def run(self, work: Pass, num_rows: int, *, inline: bool) -> list[Result]:
         """Work runs in the order it came. Once begun it finishes, even if this is cancelled."""
         if inline and self._idle():
             return self.timed(work, num_rows)
@@ -37,18 +40,23 @@ class Runner:
         else:
             self._last = self._thread.submit(chore)
 
-    def timed(self, work: Callable[[], T], num_rows: int) -> T:
+    def timed(self, work: Pass, num_rows: int) -> list[Result]:
         """Runs work in this thread, and learns from its time."""
         start = time.perf_counter()
-        result = work()
+        results = work()
         elapsed_s = time.perf_counter() - start
         if elapsed_s > self._max_inline_s:
             self.inline_rows = min(self.inline_rows, num_rows - 1)
-        else:
-            self.inline_rows = max(self.inline_rows, num_rows)
-        return result
+        elif num_rows > self.inline_rows and all(map(_ran_whole, results)):
+            self.inline_rows = num_rows
+        return results
 
     def _idle(self) -> bool:
         if self._last is not None and self._last.done():
             self._last = None
         return self._last is None
+
+
+def _ran_whole(result: Result) -> bool:
+    """A refused row is quick, and says nothing of how long the model takes."""
+    return isinstance(result, Prediction) and not result.faults

@@ -171,10 +171,26 @@ class LoadModelRequest(_message.Message):
     def __init__(self, alias: _Optional[str] = ..., name: _Optional[str] = ..., replace: bool = ...) -> None: ...
 
 class LoadModelResponse(_message.Message):
-    __slots__ = ("model",)
+    __slots__ = ("model", "finishing_episodes", "num_staying", "staying")
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    FINISHING_EPISODES_FIELD_NUMBER: _ClassVar[int]
+    NUM_STAYING_FIELD_NUMBER: _ClassVar[int]
+    STAYING_FIELD_NUMBER: _ClassVar[int]
     model: Model
-    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ...) -> None: ...
+    finishing_episodes: int
+    num_staying: int
+    staying: _containers.RepeatedCompositeFieldContainer[StayingRoute]
+    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., finishing_episodes: _Optional[int] = ..., num_staying: _Optional[int] = ..., staying: _Optional[_Iterable[_Union[StayingRoute, _Mapping]]] = ...) -> None: ...
+
+class StayingRoute(_message.Message):
+    __slots__ = ("client", "version", "reason")
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    client: str
+    version: str
+    reason: str
+    def __init__(self, client: _Optional[str] = ..., version: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class UnloadModelRequest(_message.Message):
     __slots__ = ("alias",)
@@ -187,7 +203,7 @@ class UnloadModelResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class ResolveRequest(_message.Message):
-    __slots__ = ("model", "observations", "actions", "horizon", "prefetch", "ensemble", "pin_version")
+    __slots__ = ("model", "observations", "actions", "horizon", "prefetch", "ensemble", "pin_version", "earlier_versions")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     OBSERVATIONS_FIELD_NUMBER: _ClassVar[int]
     ACTIONS_FIELD_NUMBER: _ClassVar[int]
@@ -195,6 +211,7 @@ class ResolveRequest(_message.Message):
     PREFETCH_FIELD_NUMBER: _ClassVar[int]
     ENSEMBLE_FIELD_NUMBER: _ClassVar[int]
     PIN_VERSION_FIELD_NUMBER: _ClassVar[int]
+    EARLIER_VERSIONS_FIELD_NUMBER: _ClassVar[int]
     model: str
     observations: TensorSpecs
     actions: TensorSpecs
@@ -202,21 +219,38 @@ class ResolveRequest(_message.Message):
     prefetch: int
     ensemble: float
     pin_version: bool
-    def __init__(self, model: _Optional[str] = ..., observations: _Optional[_Union[TensorSpecs, _Mapping]] = ..., actions: _Optional[_Union[TensorSpecs, _Mapping]] = ..., horizon: _Optional[int] = ..., prefetch: _Optional[int] = ..., ensemble: _Optional[float] = ..., pin_version: bool = ...) -> None: ...
+    earlier_versions: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, model: _Optional[str] = ..., observations: _Optional[_Union[TensorSpecs, _Mapping]] = ..., actions: _Optional[_Union[TensorSpecs, _Mapping]] = ..., horizon: _Optional[int] = ..., prefetch: _Optional[int] = ..., ensemble: _Optional[float] = ..., pin_version: bool = ..., earlier_versions: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ResolveResponse(_message.Message):
-    __slots__ = ("route_id", "model", "spec", "wants_history", "local_socket")
+    __slots__ = ("route_id", "model", "spec", "wants_history", "local_socket", "unix_socket")
     ROUTE_ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
     WANTS_HISTORY_FIELD_NUMBER: _ClassVar[int]
     LOCAL_SOCKET_FIELD_NUMBER: _ClassVar[int]
+    UNIX_SOCKET_FIELD_NUMBER: _ClassVar[int]
     route_id: str
     model: str
     spec: ModelSpec
     wants_history: bool
     local_socket: LocalSocket
-    def __init__(self, route_id: _Optional[str] = ..., model: _Optional[str] = ..., spec: _Optional[_Union[ModelSpec, _Mapping]] = ..., wants_history: bool = ..., local_socket: _Optional[_Union[LocalSocket, _Mapping]] = ...) -> None: ...
+    unix_socket: UnixSocket
+    def __init__(self, route_id: _Optional[str] = ..., model: _Optional[str] = ..., spec: _Optional[_Union[ModelSpec, _Mapping]] = ..., wants_history: bool = ..., local_socket: _Optional[_Union[LocalSocket, _Mapping]] = ..., unix_socket: _Optional[_Union[UnixSocket, _Mapping]] = ...) -> None: ...
+
+class UnixSocket(_message.Message):
+    __slots__ = ("name", "shared_name", "token", "max_message_bytes", "port")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SHARED_NAME_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    shared_name: str
+    token: str
+    max_message_bytes: int
+    port: int
+    def __init__(self, name: _Optional[str] = ..., shared_name: _Optional[str] = ..., token: _Optional[str] = ..., max_message_bytes: _Optional[int] = ..., port: _Optional[int] = ...) -> None: ...
 
 class LocalSocket(_message.Message):
     __slots__ = ("name", "key", "max_message_bytes", "port")

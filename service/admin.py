@@ -15,8 +15,8 @@ from ..core.errors import (
 )
 from ..core.model import RuntimeModel
 from ..engine import DeviceChoice, load_policy
-from .dispatch import Dispatch
-from .registry import Entry, check_alias
+from .dispatch import Dispatch, Loaded
+from .models import check_alias
 
 log = structlog.get_logger()
 
@@ -27,18 +27,15 @@ class Admin:
         self._device: DeviceChoice = device
         self._one_at_a_time = asyncio.Lock()
 
-    async def load(self, alias: str, name: str, *, replace: bool) -> Entry:
+    async def load(self, alias: str, name: str, *, replace: bool) -> Loaded:
         """If this fails, whatever the alias served is still served."""
         check_alias(alias)
         async with self._one_at_a_time:
             model = await asyncio.to_thread(self._load, name)
-        registry = self._dispatch.registry
-        entry = (registry.register if replace else registry.register_if_absent)(alias, model)
-        if entry is None:
+        if alias in self._dispatch.models.by_alias and not replace:
             raise InvalidInputError(f"the alias {alias!r} is in use; --replace swaps its model")
-        self._dispatch.replaced(entry)
-        log_loaded(entry)
-        return entry
+        log_loaded(loaded := self._dispatch.serve(alias, model))
+        return loaded
 
     async def unload(self, alias: str) -> None:
         await self._dispatch.unload(alias)
@@ -67,18 +64,24 @@ class Admin:
             raise InvalidInputError(str(error)) from None
 
 
-def log_loaded(entry: Entry) -> None:
-    findings = entry.model.spec.findings
+def log_loaded(loaded: Loaded) -> None:
+    version, findings = loaded.version, loaded.version.model.spec.findings
     keys = ("source", "device", "card", "batched")
     shown = {key: findings[key] for key in keys if key in findings}
-    log.info("loaded", model=entry.alias, version=entry.version, **shown)
+    log.info("loaded", model=version.alias, version=version.id, **shown)
+    if loaded.staying:
+        log.warning(
+            "some clients stay on an earlier version until they connect again",
+            model=version.alias,
+            routes=len(loaded.staying),
+        )
     if findings.get("batched") is False:
-        log.warning(f"serving row by row: {findings['batching']}", model=entry.alias)
+        log.warning(f"serving row by row: {findings['batching']}", model=version.alias)
     if nodes := findings.get("cpu_nodes"):
         log.warning(
             "some nodes stay on the CPU, so each pass stops to copy values there and back",
-            model=entry.alias,
+            model=version.alias,
             nodes=nodes,
         )
     for note in findings.get("notes", ()):
-        log.warning(note, model=entry.alias)
+        log.warning(note, model=version.alias)

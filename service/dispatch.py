@@ -1,210 +1,264 @@
-"""The one path that every front's requests take. It knows nothing of any transport."""
+"""What every front calls. It knows nothing of any transport."""
 
 import asyncio
-import secrets
+import math
 import time
+from collections.abc import Coroutine, Iterable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
+import numpy as np
 import structlog
 
-from ..adapters.budget import EpisodeBudget
-from ..core.errors import (
-    MotorpoolError,
-    OverloadedError,
-    RouteLostError,
-    TooLargeError,
-)
-from ..core.model import as_error
-from ..core.rows import Prediction, PredictRequest, Timing, Usage
-from ..core.specs import BYTES, Array, Playback, Spaces, Tensors
-from .deadline import Deadlines
+from ..adapters.spaces.matched import named
+from ..core.checks import check_request
+from ..core.errors import EpisodeLostError, MotorpoolError, RouteLostError, TooLargeError
+from ..core.model import Result, RuntimeModel, unwrap
+from ..core.rows import Prediction, PredictRequest, RowFault, stitch
+from ..core.specs import Array, Terms
+from ..core.text import TextModel
+from .batch import masked
+from .ledger import Ended, Ledger, Staying, keys_of
 from .limits import Limits
-from .metrics import CANCELLED, OK, Metrics, ModelMetrics, outcome_of
-from .registry import Entry, Registry
-from .routes import RELEASE_TIMEOUT_S, Follows, ServedRoute
+from .loop import Loop, answered
+from .metrics import Metrics, outcome_of
+from .models import Models, Version, check_alias
+from .requests import Decoded, Gathering, Request
+from .routes import Binding, Objection, Route, bind
 
 log = structlog.get_logger()
 
-_IMAGE_FILES = (b"\xff\xd8\xff", b"\x89PNG")
+RELEASE_TIMEOUT_S = 1.0
 _QUIET_S = 0.5
 
 
+class Loaded(NamedTuple):
+    version: Version
+    finishing_episodes: int
+    staying: Sequence[Staying]
+
+
 class Dispatch:
+    """For use on the event loop alone."""
+
     def __init__(self, limits: Limits) -> None:
-        self.limits = limits
-        self.metrics = Metrics()
-        self.registry = Registry(limits, self.metrics)
-        self._budget = EpisodeBudget(
-            max_episodes=limits.max_episodes, max_bytes=limits.max_state_bytes
-        )
-        self.deadlines = Deadlines()
-        self._routes: dict[str, ServedRoute] = {}
-        self._in_flight = 0
-        self._last_answer_at = 0.0
+        self.limits, self.metrics, self.models = limits, Metrics(), Models()
+        self.ledger = ledger = Ledger(limits, lambda version: self._start(self._release(version)))
+        self._loops: dict[Version, Loop] = {}
+        self._chores: set[asyncio.Task[None]] = set()
+        self._unmarked_at = -math.inf
+        """When a client that marks no episodes last asked."""
 
-        gauge, entries = self.metrics.gauge, self.registry.entries
-        gauge(
-            "queue_rows",
-            "Rows accepted and not yet answered",
-            lambda: sum(e.model.pending_rows for e in entries()),
-        )
-        gauge("live_episodes", "Episodes begun and not ended", lambda: self._budget.num_episodes)
-        gauge("state_bytes", "The size of their state", lambda: self._budget.num_bytes)
-        gauge("routes", "Open routes", lambda: len(self._routes))
+        gauge, loops = self.metrics.gauge, self._loops.values()
+        waiting = "Rows accepted and not yet answered"
+        gauge("queue_rows", waiting, lambda: sum(loop.intake.num_rows for loop in loops))
+        gauge("live_episodes", "Episodes begun and not ended", lambda: ledger.num_episodes)
+        gauge("state_bytes", "The size of their state", lambda: ledger.state_bytes)
+        gauge("routes", "Open routes", lambda: len(ledger.routes))
 
-    @property
-    def ready(self) -> bool:
-        return not self._budget.closed
+    def serve(self, alias: str, model: RuntimeModel) -> Loaded:
+        """In place of any other model. Running episodes finish on their version."""
+        check_alias(alias)
+        old, metrics = self.models.by_alias.get(alias), self.metrics.model(alias)
+        if isinstance(model, TextModel):
+            model.observe_tokenizer(*(partial(metrics.count_lookup, r) for r in ("hit", "miss")))
+        version = self.models.add(alias, model, metrics)
+        self._loops[version] = Loop(version, self.ledger, self.limits)
+        staying = self.ledger.follow(version)
+        if old is not None:
+            self.ledger.hold(old, -1)
+        finishing = sum(len(route.episodes) for route in self.ledger.routes_to(alias))
+        return Loaded(version, finishing, staying)
 
-    def check_ready(self) -> None:
-        if not self.ready:
-            raise OverloadedError("the server is shutting down", 1000)
+    async def unload(self, alias: str) -> None:
+        """Its episodes end, after the requests already accepted."""
+        version = self.models.by_alias.pop(self.models.find(alias).alias)
+        for route in self.ledger.routes_to(version.alias):
+            self._drop(route, self.ledger.cut_off(route))
+        self.ledger.hold(version, -1)
+        if self._chores:
+            await asyncio.wait(self._chores)
 
     def resolve(
         self,
         alias: str | None,
-        spaces: Spaces,
-        playback: Playback,
+        terms: Terms,
+        client: str,
         *,
-        follows: Follows = lambda old, new: True,
-    ) -> tuple[str, ServedRoute]:
-        """Opens a route, and gives its id, which is a secret."""
-        self.check_ready()
-        if len(self._routes) >= self.limits.max_routes:
-            raise OverloadedError(
-                f"max-routes is {self.limits.max_routes:,}, and all are open", 1000
-            )
-        route = ServedRoute(
-            self.registry.find(alias), spaces, playback, self._budget, follows=follows
-        )
-        route_id = secrets.token_urlsafe(16)
-        self._routes[route_id] = route
-        return route_id, route
-
-    def route(self, route_id: str) -> ServedRoute:
-        route = self._routes.get(route_id)
-        if route is None:
-            raise RouteLostError(
-                "no such route: it was released or expired, or the server restarted. Resolve again"
-            )
+        objection: Objection | None = None,
+        earlier_versions: Iterable[str] = (),
+    ) -> Route:
+        binding = bind(self.models.find(alias), terms)
+        self.ledger.add(route := Route(binding, terms, client, objection, earlier_versions))
         return route
 
-    async def predict(
-        self, route_id: str, request: PredictRequest, timeout_s: float | None
-    ) -> Prediction:
-        """Looks up the model, runs the request on its route, and accounts for the outcome.
+    def binding(self, route: Route) -> Binding:
+        """Where its new episodes begin."""
+        if route.binding is None:
+            self.models.find(route.alias)
+            raise RouteLostError(f"the model {route.alias!r} was unloaded; resolve again")
+        return route.binding
 
-        The route validates the request and checks the reply. Raises MotorpoolError alone.
-        """
+    def submit(self, route_id: str, request: Request, *, unmarked: bool = False) -> None:
+        """The way in for every predict. An `unmarked` one is no episode's, and leaves no trace."""
         try:
-            route = self.route(route_id)
+            request.route = route = self.ledger.route(route_id)
         except MotorpoolError as error:
-            raise self.refused(error) from None
-        metrics, num_rows = self.begin(route.alias), request.episodes.size
-        outcome, start = CANCELLED, time.perf_counter()
+            request.answer(self.refused(error))
+            return
         try:
-            if num_rows > self.limits.max_request_rows:
+            if request.num_rows > (limit := self.limits.max_request_rows):
                 raise TooLargeError(
-                    f"the request has {num_rows:,} rows, "
-                    f"but max-request-rows is {self.limits.max_request_rows:,}"
+                    f"the request has {request.num_rows:,} rows, but max-request-rows is {limit:,}"
                 )
-            with self.deadlines.after(timeout_s):
-                prediction, versions = await route.predict(self.registry.get(route.alias), request)
-            outcome = OK
-        except Exception as cause:
-            error = as_error(cause)
-            outcome = outcome_of(error)
-            raise error from None
+            binding = route.binding or self.binding(route)
+            if unmarked:
+                route.used, request.binding, self._unmarked_at = True, binding, request.arrived
+            elif owners := self.ledger.admit(route, binding, request):
+                self._submit_shares(request, owners)
+                return
+            self._loops[request.binding.version].submit(request)
+            binding.version.metrics.requests += 1
+        except MotorpoolError as error:
+            if request.new:
+                self.ledger.end(route, request.new)
+            request.answer(self.refused(error, route.alias))
+
+    async def predict(
+        self,
+        route_id: str,
+        rows: PredictRequest,
+        timeout_s: float | None,
+        *,
+        unmarked: bool = False,
+    ) -> Prediction:
+        """`submit`, for a front that has a task to wait in. Raises MotorpoolError alone."""
+        result: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
+        request = Decoded(rows, timeout_s, partial(resolve, result))
+        self.submit(route_id, request, unmarked=unmarked)
+        try:
+            return unwrap(await result)
         finally:
-            end = time.perf_counter()
-            self.end(metrics, outcome, end - start)
+            request.cancel()
+            del result, request  # With an error's traceback, they would make a cycle.
 
-        self._last_answer_at = end
-        actions, faults, timing, usage, _ = prediction
-        if usage.input_tokens:
-            metrics.count_tokens(usage)
-        usage = _usage(request, actions, num_rows - len(faults), usage)
-        metrics.rows[OK] += usage.rows
-        for fault in faults:
-            metrics.rows[outcome_of(fault.error)] += 1
-        return Prediction(actions, faults, _timing(timing, end - start, num_rows), usage, versions)
-
-    def begin(self, alias: str) -> ModelMetrics:
-        """Counts a request in. `end` must follow."""
+    def refused(self, error: MotorpoolError, alias: str = "") -> MotorpoolError:
+        """Counts a request that reached no model's intake, and hands the error back."""
         metrics = self.metrics.model(alias)
         metrics.requests += 1
-        self._in_flight += 1
-        return metrics
-
-    def end(self, metrics: ModelMetrics, outcome: str, elapsed_s: float) -> None:
-        self._in_flight -= 1
-        metrics.responses[outcome] += 1
-        metrics.request_seconds.observe(elapsed_s)
-
-    def refused(self, error: MotorpoolError) -> MotorpoolError:
-        """Counts a predict that failed before its model was known, and hands the error back."""
-        metrics = self.metrics.model("")
-        metrics.requests += 1
-        metrics.responses[outcome_of(error)] += 1
-        return error
+        metrics.count_response(outcome_of(error), 0.0)
+        return error.with_traceback(None)
 
     async def reset(self, route_id: str, episodes: Array) -> None:
-        # A client that stops waiting must not leave state behind.
-        await asyncio.shield(self.route(route_id).reset(episodes))
+        route = self.ledger.route(route_id)
+        route.used = True
+        await asyncio.shield(self._drop(route, self.ledger.end(route, episodes.tolist())))
 
     async def release(self, route_id: str) -> None:
-        if (route := self._routes.pop(route_id, None)) is not None:
-            await asyncio.shield(route.release())
+        if (route := self.ledger.routes.get(route_id)) is not None:
+            dropping = self._drop(route, self.ledger.remove(route))
+            await asyncio.wait([dropping], timeout=RELEASE_TIMEOUT_S)
 
-    def replaced(self, entry: Entry) -> None:
-        """Moves routes on now, so that an idle one doesn't keep the old version in memory."""
-        for route in self._routes_to(entry.alias):
-            route.follow(entry)
-
-    async def unload(self, alias: str) -> None:
-        await asyncio.shield(self._retire(self.registry.unregister(alias)))
-
-    async def expire_idle(self) -> None:
+    def expire_idle(self) -> None:
         """Drops the routes and episodes that have gone unused since the last call."""
-        for route_id, route in list(self._routes.items()):
-            used, route.used = route.used, False
-            try:
-                await (route.expire_idle() if used else self.release(route_id))
-            except Exception:
-                log.exception("idle episodes couldn't be dropped", model=route.alias)
+        for route in [*self.ledger.routes.values()]:
+            if ended := self.ledger.sweep(route):
+                self._drop(route, ended)
 
     async def drain(self) -> None:
-        """Refuses new routes and episodes, and returns when the others have ended or gone quiet."""
-        self._budget.closed = True
-        while self._in_flight or (  # noqa: ASYNC110
-            self._budget.num_episodes and time.perf_counter() - self._last_answer_at < _QUIET_S
-        ):
+        """Returns when the running episodes have ended or gone quiet."""
+        seen, asked_at = 0, time.monotonic()
+        while True:
+            requests, responses = self.metrics.totals()
+            if requests > responses or requests != seen:
+                seen, asked_at = requests, time.monotonic()
+            active_at = asked_at if self.ledger.num_episodes else self._unmarked_at
+            if requests == responses and time.monotonic() - active_at > _QUIET_S:
+                return
             await asyncio.sleep(0.02)
 
-    def _routes_to(self, alias: str) -> list[ServedRoute]:
-        return [route for route in self._routes.values() if route.alias == alias]
+    async def close(self) -> None:
+        """Releases every model, or gives up on one that is still in a pass."""
+        for route in [*self.ledger.routes.values()]:
+            self.ledger.remove(route)
+        while self.models.by_alias:
+            self.ledger.hold(self.models.by_alias.popitem()[1], -1)
+        if self._chores:
+            await asyncio.wait(self._chores, timeout=2 * RELEASE_TIMEOUT_S)
 
-    async def _retire(self, entry: Entry) -> None:
-        await asyncio.gather(*(route.release() for route in self._routes_to(entry.alias)))
-        try:
-            await entry.model.release_adapter(RELEASE_TIMEOUT_S)
-        except Exception as error:
-            log.warning("an unloaded model wasn't released", model=entry.alias, error=repr(error))
+    def _submit_shares(self, request: Request, owners: list[Binding | None]) -> None:
+        """After a replacement, its rows can be on several versions. Each gets a request."""
+        rows = request.rows()
+        if bindings := [binding for binding in dict.fromkeys(owners) if binding]:
+            rows = check_request(rows, request.route.spec)
+        masks = [np.array([owner is binding for owner in owners]) for binding in bindings]
+        error = EpisodeLostError("the version that it began on is no longer served")
+        lost = [named(RowFault(row, error), rows.episodes) for row, o in enumerate(owners) if not o]
+        versions = [(owner or request.binding).version.id for owner in owners]
+
+        def answer(results: list[Result]) -> None:
+            # If one share is refused the request is. Sending it again repeats the others safely.
+            request.withdraw = None
+            try:
+                shares = [*map(unwrap, results)]
+                whole = stitch([*zip(masks, shares, strict=True)], lost)
+            except MotorpoolError as error:
+                request.answer(error.with_traceback(None))
+                return
+            done, frames = (sum(share.usage[n] for share in shares) for n in (0, 1))
+            usage = whole.usage._replace(rows=done, frames=frames)
+            request.answer(whole._replace(usage=usage, versions=versions))
+
+        gathering, timeout_s = Gathering(len(masks), answer), request.deadline - request.arrived
+        parts = [
+            Decoded(rows.take(mask), timeout_s, partial(gathering.put, index))
+            for index, mask in enumerate(masks)
+        ]
+
+        def withdraw(request: Request) -> None:
+            request.withdraw = None
+            for part in parts:
+                part.cancel()
+
+        request.withdraw = withdraw if parts else None
+        for part in parts:
+            self.submit(request.route.id, part)
+
+    def _drop(self, route: Route, ended: Ended) -> asyncio.Task[None]:
+        """Has the models drop their state, once no accepted request can still make some."""
+        gone = {key for keys in ended.values() for key in keys}
+        earlier = [r for r in route.pending if not gone.isdisjoint(keys_of(r.episodes))]
+
+        async def drop() -> None:
+            await answered(earlier)
+            for binding, keys in ended.items():
+                mask = route.mask if binding.spec.stateful else bytes(16)
+                await binding.matched.reset_adapter(masked(b"".join(keys), mask * len(keys)))
+
+        return self._start(drop())
+
+    async def _release(self, version: Version) -> None:
+        intake = self._loops[version].intake
+        await answered([*intake.pending])
+        intake.close()
+        del self._loops[version]
+        async with asyncio.timeout(RELEASE_TIMEOUT_S):
+            await version.model.release_adapter(RELEASE_TIMEOUT_S)
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """A chore goes on even if whoever asked for it stops waiting."""
+
+        async def chore() -> None:
+            try:
+                await work
+            except Exception as error:
+                log.warning("a model didn't let go of its state", error=repr(error))
+
+        self._chores.add(task := asyncio.create_task(chore()))
+        task.add_done_callback(self._chores.discard)
+        return task
 
 
-def _usage(request: PredictRequest, actions: Tensors, rows: int, told: Usage) -> Usage:
-    frames = text_bytes = 0
-    for values in actions.values():
-        frames = rows * values.shape[1]
-    if told.input_tokens or told.output_tokens:
-        return told._replace(rows=rows, frames=frames)
-    for values in request.observations.values():
-        if values.dtype is BYTES:
-            text_bytes += sum(len(v) for v in values.flat if not v.startswith(_IMAGE_FILES))
-    return Usage(rows, frames, (text_bytes + 3) // 4, 0, text_bytes > 0)
-
-
-def _timing(told: Timing, elapsed_s: float, num_rows: int) -> Timing:
-    _, adapt_s, forward_s, batch_rows = told
-    if not batch_rows:  # The model keeps no times of its own.
-        return Timing(0.0, 0.0, elapsed_s, num_rows)
-    return Timing(max(elapsed_s - adapt_s - forward_s, 0.0), adapt_s, forward_s, batch_rows)
+def resolve(future: "asyncio.Future[Any]", value: object) -> None:
+    if not future.done():
+        future.set_result(value)

@@ -64,6 +64,10 @@ class ModelMetrics:
         self.batch_rows = Histogram(_ROWS)
         self._lock = threading.Lock()
 
+    def count_response(self, outcome: str, elapsed_s: float) -> None:
+        self.responses[outcome] += 1
+        self.request_seconds.observe(elapsed_s)
+
     def count_tokens(self, usage: Usage) -> None:
         for kind in self.tokens:
             self.tokens[kind] += getattr(usage, f"{kind}_tokens")
@@ -84,6 +88,11 @@ class Metrics(Collector):
     def model(self, alias: str) -> ModelMetrics:
         """The empty alias is for requests that were refused before a model was found."""
         return self._models.get(alias) or self._models.setdefault(alias, ModelMetrics())
+
+    def totals(self) -> tuple[int, int]:
+        """How many requests have come, and how many have ended."""
+        models = self._models.values()
+        return sum(m.requests for m in models), sum(sum(m.responses.values()) for m in models)
 
     def gauge(self, name: str, text: str, read: Callable[[], float]) -> None:
         Gauge(f"motorpool_{name}", text, registry=self.registry).set_function(read)

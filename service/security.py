@@ -1,5 +1,6 @@
 """Who may call: tokens, TLS, and which addresses may be listened on."""
 
+import errno
 import hmac
 import ipaddress
 import socket
@@ -91,6 +92,15 @@ class Security:
         valid = self.admin_tokens if admin else self.tokens | self.admin_tokens
         if scheme.lower() != "bearer" or not _among(token.strip(), valid):
             raise UnauthenticatedError(f"this call needs a valid {'admin ' * admin}bearer token")
+
+
+def cant_listen(address: Address, error: OSError | None = None) -> InvalidInputError:
+    why = (
+        error.strerror
+        if error and error.errno != errno.EADDRINUSE
+        else "is another server using it?"
+    )
+    return InvalidInputError(f"can't listen on {address}: {why}")
 
 
 def _is_local(host: str) -> bool:

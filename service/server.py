@@ -5,7 +5,6 @@ import contextlib
 import gc
 import resource
 import signal
-import sys
 from collections.abc import AsyncGenerator, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,8 +17,8 @@ from ..core.model import RuntimeModel
 from ..engine import DeviceChoice
 from .admin import Admin, log_loaded
 from .dispatch import Dispatch
-from .fronts.grpcio import GrpcFront
-from .fronts.local import LocalFront
+from .fronts.grpc import GrpcFront
+from .fronts.grpcio import GrpcioFront
 from .limits import Limits
 from .security import Address, Security
 
@@ -54,6 +53,7 @@ class Settings:
     device: DeviceChoice = "auto"
     """For the models that are loaded while serving."""
     drain_s: float = 10.0
+    grpcio_only: bool = False
 
     def __post_init__(self) -> None:
         ports = [port.address for port in (self.openpi, self.vla_eval) if port]
@@ -74,7 +74,7 @@ class Settings:
 @dataclass(frozen=True)
 class Server:
     dispatch: Dispatch
-    grpc: GrpcFront
+    grpc: GrpcFront | GrpcioFront
     addresses: dict[str, str]
     """Where each front listens."""
 
@@ -83,16 +83,14 @@ class Server:
 async def running(models: Mapping[str, RuntimeModel], settings: Settings) -> AsyncGenerator[Server]:
     """Serves the models, by alias, on this event loop."""
     dispatch = Dispatch(settings.limits)
-    for alias in models:
-        log_loaded(dispatch.registry.register(alias, models[alias]))
     async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(dispatch.close)
+        for alias in models:
+            log_loaded(dispatch.serve(alias, models[alias]))
         admin = Admin(dispatch, settings.models_dir, settings.device)
-        local = None
-        if sys.platform == "linux" and settings.security.tls is None:
-            local = LocalFront(dispatch)
-            stack.push_async_callback(local.stop)
-            await local.start()
-        grpc = GrpcFront(dispatch, admin, settings.security, local)
+        grpc = (GrpcioFront if settings.grpcio_only else GrpcFront)(
+            dispatch, admin, settings.security
+        )
         stack.push_async_callback(grpc.stop)
         addresses = {"grpc": str(await grpc.start(settings.listen))}
         for name, front, address in _other_fronts(dispatch, settings):
@@ -139,6 +137,7 @@ async def serve(models: dict[str, RuntimeModel], settings: Settings) -> None:
         log.info("ready", **server.addresses)
         if await signals.get() == signal.SIGTERM:
             log.info("draining", at_most_s=settings.drain_s)
+            server.dispatch.ledger.closed = True
             await server.grpc.stop_being_ready()
             ends = [
                 asyncio.create_task(server.dispatch.drain()),
@@ -153,4 +152,4 @@ async def serve(models: dict[str, RuntimeModel], settings: Settings) -> None:
 async def _expire_idle(dispatch: Dispatch) -> None:
     while True:
         await asyncio.sleep(dispatch.limits.idle_expiry_s)
-        await dispatch.expire_idle()
+        dispatch.expire_idle()

@@ -1,5 +1,6 @@
-"""The dispatch's calls for language models, on its registry, deadlines and accounts."""
+"""The dispatch's calls for language models, on its versions and accounts."""
 
+import asyncio
 import contextlib
 import time
 from collections.abc import AsyncGenerator, Generator, Sequence
@@ -9,21 +10,22 @@ from ..core.errors import MotorpoolError, UnsupportedError
 from ..core.model import as_error
 from ..core.text import Message, OptionScores, Piece, Sampling, TextModel
 from .dispatch import Dispatch
+from .loop import late
 from .metrics import CANCELLED, OK, outcome_of
-from .registry import Entry
+from .models import Version
 
 
 async def generate(
     dispatch: Dispatch, alias: str | None, messages: Sequence[Message], sampling: Sampling
 ) -> AsyncGenerator[Piece]:
-    with _request(dispatch, alias) as (entry, model):
+    with _request(dispatch, alias) as (version, model):
         async with contextlib.aclosing(model.generate(messages, sampling)) as pieces:
             async for piece in pieces:
                 if piece.finish is None:
                     yield piece
                 else:
-                    last = replace(piece, version=entry.version)
-                    dispatch.metrics.model(entry.alias).count_tokens(last.usage)
+                    last = replace(piece, version=version.id)
+                    version.metrics.count_tokens(last.usage)
                     break
             else:
                 raise UnsupportedError("the model's text ended without saying why")
@@ -39,28 +41,35 @@ async def score(
     conditional: bool,
     timeout_s: float | None,
 ) -> OptionScores:
-    with _request(dispatch, alias) as (entry, model), dispatch.deadlines.after(timeout_s):
-        scores = await model.score(messages, options, conditional=conditional)
-    dispatch.metrics.model(entry.alias).count_tokens(scores.usage)
-    return replace(scores, version=entry.version)
+    with _request(dispatch, alias) as (version, model):
+        try:
+            async with asyncio.timeout(timeout_s):
+                scores = await model.score(messages, options, conditional=conditional)
+        except TimeoutError:
+            raise late(timeout_s or 0) from None
+    version.metrics.count_tokens(scores.usage)
+    return replace(scores, version=version.id)
 
 
 @contextlib.contextmanager
-def _request(dispatch: Dispatch, alias: str | None) -> Generator[tuple[Entry, TextModel]]:
+def _request(dispatch: Dispatch, alias: str | None) -> Generator[tuple[Version, TextModel]]:
     try:
-        entry = dispatch.registry.find(alias)
+        version = dispatch.models.find(alias)
     except MotorpoolError as error:
         raise dispatch.refused(error) from None
-    metrics, outcome, start = dispatch.begin(entry.alias), CANCELLED, time.perf_counter()
+    outcome, start = CANCELLED, time.monotonic()
+    version.metrics.requests += 1
+    dispatch.ledger.hold(version, 1)
     try:
-        dispatch.check_ready()
-        if not isinstance(entry.backend, TextModel):
-            raise UnsupportedError(f"{entry.alias!r} is a policy, not a language model")
-        yield entry, entry.backend
+        dispatch.ledger.check_open()
+        if not isinstance(version.model, TextModel):
+            raise UnsupportedError(f"{version.alias!r} is a policy, not a language model")
+        yield version, version.model
         outcome = OK
     except Exception as cause:
         error = as_error(cause)
         outcome = outcome_of(error)
         raise error from None
     finally:
-        dispatch.end(metrics, outcome, time.perf_counter() - start)
+        version.metrics.count_response(outcome, time.monotonic() - start)
+        dispatch.ledger.hold(version, -1)

@@ -26,6 +26,7 @@ from ..model import Result
 from ..rows import History, Prediction, PredictRequest, RowFault, Timing, Usage, size_in_bytes
 from ..specs import BYTES, Array, Tensors
 from . import splicing
+from .fields import Buffer
 from .shared import SharedMemory
 from .splicing import Content, Contents
 
@@ -45,20 +46,20 @@ _ERROR_TYPES = {code: ERROR_TYPES[kind] for kind, code in _KIND_CODES.items()}
 _INT64, _UINT64 = np.dtype(np.int64), np.dtype(np.uint64)
 
 
-def parse(kind: type[_M], data: bytes) -> _M:
+def parse(kind: type[_M], data: Buffer) -> _M:
     try:
-        return kind.FromString(data)
+        return kind.FromString(bytes(data))
     except DecodeError:
         raise InvalidInputError(f"the message isn't a {kind.__name__}") from None
 
 
-def parse_stream_message(data: bytes) -> tuple[pb.PredictStreamRequest, Sequence[Contents] | None]:
+def parse_stream_message(data: Buffer) -> tuple[pb.PredictStreamRequest, Sequence[Contents] | None]:
     """A large message's tensors are left empty, and each request's contents are given beside it."""
     cut = splicing.cut(data) if len(data) >= splicing.MIN_BYTES else None
     return cut or (parse(pb.PredictStreamRequest, data), None)
 
 
-def parse_request(data: bytes) -> tuple[pb.PredictRequest, Contents | None]:
+def parse_request(data: Buffer) -> tuple[pb.PredictRequest, Contents | None]:
     """As `parse_stream_message`, for a unary call."""
     cut = splicing.cut_request(data) if len(data) >= splicing.MIN_BYTES else None
     return cut or (parse(pb.PredictRequest, data), None)
@@ -165,13 +166,13 @@ def encode_request(
 
 def encode_stream_message(
     route_id: str, requests: Sequence[PredictRequest], timeout_ms: int, memory: SharedMemory | None
-) -> bytes:
-    """A PredictStreamRequest."""
+) -> list[Buffer]:
+    """The parts of a PredictStreamRequest. A large one's are views of its arrays."""
     message = pb.PredictStreamRequest(timeout_ms=timeout_ms)
     if not _worth_splicing(requests, memory):
         for request in requests:
             encode_request(route_id, request, message.requests.add(), memory)
-        return message.SerializeToString()
+        return [message.SerializeToString()]
     contents = [Contents([], []) for _ in requests]
     for request, aside in zip(requests, contents, strict=True):
         encode_request(route_id, request, message.requests.add(), memory, aside)
@@ -240,17 +241,22 @@ def decode_prediction(message: pb.PredictResponse) -> Prediction:
     )
 
 
-def encode_result(result: Result, out: pb.PredictResult) -> None:
-    if isinstance(result, Prediction):
-        encode_prediction(result, out.prediction)
-    else:
-        out.error.CopyFrom(encode_error(result))
+def encode_results(results: Iterable[Result]) -> bytes:
+    """A PredictStreamResponse."""
+    message = pb.PredictStreamResponse()
+    for result in results:
+        if isinstance(result, Prediction):
+            encode_prediction(result, message.results.add().prediction)
+        else:
+            message.results.add(error=encode_error(result))
+    return message.SerializeToString()
 
 
-def decode_result(message: pb.PredictResult) -> Result:
-    if message.HasField("error"):
-        return decode_error(message.error)
-    return decode_prediction(message.prediction)
+def decode_results(data: Buffer) -> list[Result]:
+    return [
+        decode_error(one.error) if one.HasField("error") else decode_prediction(one.prediction)
+        for one in parse(pb.PredictStreamResponse, data).results
+    ]
 
 
 def encode_error(error: MotorpoolError) -> pb.Error:

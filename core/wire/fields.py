@@ -15,11 +15,11 @@ class UnusualError(Exception):
 
 def field(number: int, parts: Sequence[Buffer]) -> list[Buffer]:
     """The parts of a field, whose number is below 16, that holds these parts."""
-    head, size = bytearray([number << 3 | _DELIMITED]), sum(map(len, parts))
-    while size >= 0x80:
-        head.append(size & 0x7F | 0x80)
-        size >>= 7
-    return [bytes([*head, size]), *parts]
+    return [bytes([number << 3 | _DELIMITED]) + varint(sum(map(len, parts))), *parts]
+
+
+def varint(value: int) -> bytes:
+    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + varint(value >> 7)
 
 
 class Reader:

@@ -17,8 +17,6 @@ from ..specs import Array
 
 MIN_REQUEST_BYTES = 2**16
 """Below this, the socket's copies cost less than the bookkeeping."""
-WANTED = b"M"
-"""After the key, it asks for a stream with shared memory."""
 _ALIGNMENT = 64
 _PIECE_BYTES = 2**21
 """Worth waking a thread for. One core alone can't copy as fast as memory allows."""

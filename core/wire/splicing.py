@@ -40,8 +40,8 @@ class Contents(NamedTuple):
     history: list[Content]
 
 
-def join(message: pb.PredictStreamRequest, contents: Sequence[Contents]) -> bytes:
-    """Serialises a message as if its tensors had these contents. It uses the message up."""
+def join(message: pb.PredictStreamRequest, contents: Sequence[Contents]) -> list[Buffer]:
+    """The parts of a message, as if its tensors had these contents. It uses the message up."""
     parts: list[Buffer] = []
     for request, own in zip(message.requests, contents, strict=True):
         inner = _tensor_fields(_OBSERVATIONS, request.observations, own.observations)
@@ -51,7 +51,7 @@ def join(message: pb.PredictStreamRequest, contents: Sequence[Contents]) -> byte
             request.ClearField("history")
         parts += field(_REQUESTS, [request.SerializeToString(), *inner])
     del message.requests[:]
-    return b"".join([message.SerializeToString(), *parts])
+    return [message.SerializeToString(), *parts]
 
 
 def _tensor_fields(
@@ -68,7 +68,7 @@ def _tensor_fields(
     return parts
 
 
-def cut(data: bytes) -> tuple[pb.PredictStreamRequest, list[Contents]] | None:
+def cut(data: Buffer) -> tuple[pb.PredictStreamRequest, list[Contents]] | None:
     """Undoes `join`, with contents that are views of the data. None where protobuf should parse it
     whole, which includes all that is malformed.
     """
@@ -79,7 +79,7 @@ def cut(data: bytes) -> tuple[pb.PredictStreamRequest, list[Contents]] | None:
     return None
 
 
-def cut_request(data: bytes) -> tuple[pb.PredictRequest, Contents] | None:
+def cut_request(data: Buffer) -> tuple[pb.PredictRequest, Contents] | None:
     """As `cut`, for a request on its own."""
     with contextlib.suppress(UnusualError, DecodeError):
         message = pb.PredictRequest()
@@ -87,7 +87,7 @@ def cut_request(data: bytes) -> tuple[pb.PredictRequest, Contents] | None:
     return None
 
 
-def _reader(data: bytes) -> Reader:
+def _reader(data: Buffer) -> Reader:
     return Reader(max_fields=64 + len(data) // BYTES_PER_FIELD)
 
 

@@ -22,6 +22,13 @@ class WebSocket(WSListener):
         self._reading = self._writable = True
         self.closed = False
 
+    @property
+    def peer(self) -> str:
+        """The other end's host and port."""
+        return ":".join(
+            map(str, self._transport.underlying_transport.get_extra_info("peername", ())[:2])
+        )
+
     async def receive(self) -> bytes | str | None:
         """None once it has closed. It first waits for the peer to take what it has been sent."""
         while not (self.closed or (self._messages and self._writable)):

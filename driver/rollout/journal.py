@@ -3,10 +3,10 @@
 import time
 from collections.abc import Callable
 
-from ...core.grouping import GroupQueue
 from ...core.model import RuntimeModel
 from ...core.rows import Prediction, PredictRequest
 from ...core.specs import Array
+from .grouping import GroupQueue
 from .messages import Report
 
 _HEARTBEAT_S = 0.2
@@ -45,7 +45,7 @@ class TimedModel(RuntimeModel):
         self._route, self._journal = route, journal
         self._predict = route.predict
         if route.fuses_predicts and num_groups > 1:
-            self._predict = GroupQueue(route.predict_group, max_rows=2**31).submit
+            self._predict = GroupQueue(route).submit
 
     async def predict(self, request: PredictRequest) -> Prediction:
         journal, start = self._journal, time.perf_counter() - self._journal.env_s

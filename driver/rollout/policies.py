@@ -11,9 +11,8 @@ from ...adapters.spaces.matched import MatchedModel
 from ...core.errors import OverloadedError, UnreachableError
 from ...core.host.waiting import OnBusyLoop
 from ...core.model import RuntimeModel
-from ...core.specs import ModelSpec, Playback, Spaces
+from ...core.specs import ModelSpec, Playback, Spaces, Terms
 from ..transport.endpoint import Endpoint
-from ..transport.remote import Terms
 from ..transport.replicas import open_remote
 
 _T = TypeVar("_T")

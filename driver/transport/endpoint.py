@@ -1,6 +1,7 @@
 """Where a server is, and how to talk to it."""
 
 import re
+import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -37,6 +38,22 @@ class Endpoint:
             raise InvalidInputError(f"compress must be 'jpeg' or 'png', not {self.compress!r}")
         if self.transport not in ("auto", "grpc"):
             raise InvalidInputError(f"transport must be 'auto' or 'grpc', not {self.transport!r}")
+
+    def tls_context(self) -> ssl.SSLContext | None:
+        if not self.tls:
+            return None
+        try:
+            pem = self.root_certificates
+            context = ssl.create_default_context(
+                cadata=None if pem is None else pem.decode("ascii", errors="ignore") or " "
+            )
+        except (ssl.SSLError, ValueError):
+            raise InvalidInputError("tls_ca must be a file of PEM certificates") from None
+        # As gRPC's own clients: the server's certificate may itself be the one that is trusted,
+        # and it needn't have every extension that Python asks for from 3.13 on.
+        context.verify_flags = ssl.VERIFY_X509_TRUSTED_FIRST | ssl.VERIFY_X509_PARTIAL_CHAIN
+        context.set_alpn_protocols(["h2"])
+        return context
 
     @classmethod
     def parse(

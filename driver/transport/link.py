@@ -1,244 +1,179 @@
-"""One connection to a server, for asyncio or threads. It carries bytes, and raises typed errors.
+"""The way to one server, for asyncio or threads. It carries bytes, and raises typed errors.
 
 Each predict in flight has a stream to itself, from a pool. A caller that gives up drops its stream.
 """
 
-import abc
-import asyncio
+import contextlib
 import threading
 import time
-from collections.abc import AsyncGenerator, Callable
-from typing import Any, TypeAlias
+from collections.abc import AsyncGenerator, Callable, Sequence
+from typing import TypeAlias
 
-import grpc
-
-from ...core.errors import (
-    DeadlineExceededError,
-    MotorpoolError,
-    TooLargeError,
-    UnauthenticatedError,
-    UnreachableError,
-)
+from ...core.errors import UnreachableError
 from ...core.host.waiting import OnLoop, Waiter
-from ...core.wire import codec
+from ...core.wire import framing
+from ...core.wire.fields import Buffer
 from ...core.wire.shared import MIN_REQUEST_BYTES, SharedMemory
 from ...protos import policy_pb2 as pb
-from . import streams
+from .calls import Call, gone
+from .channels import AsyncChannel, BlockingChannel, Channel, Target
 from .endpoint import Endpoint
-from .streams import Stream
 
-CHANNEL_OPTIONS = (
-    ("grpc.max_receive_message_length", -1),
-    ("grpc.use_local_subchannel_pool", 1),  # Or all connections of a process share one socket.
-    ("grpc.enable_retries", 0),  # They cost a copy of every message, and we resend ourselves.
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 500),
-    ("grpc.keepalive_time_ms", 20_000),  # So that a connection to a vanished host is replaced.
-)
-_MAX_LOCAL_STREAMS = 64
-"""Each takes a file descriptor. Predicts beyond these go over gRPC."""
+_MAX_SHARED = 64
+"""Each shared memory takes file descriptors. Predicts beyond these carry their own arrays."""
 
-Encode: TypeAlias = Callable[[SharedMemory | None], bytes]
+Encode: TypeAlias = Callable[[SharedMemory | None], Sequence[Buffer]]
 
 
-class Link(abc.ABC):
-    _grpc: Any
-    _grpc_stream: type[streams.AsyncGrpcStream | streams.BlockingGrpcStream]
-    _local_stream: type[streams.AsyncLocalStream | streams.BlockingLocalStream]
+class _Pool:
+    """The channels to one of a server's sockets, and the predict streams on them that are idle."""
 
-    def __init__(self, address: str, endpoint: Endpoint) -> None:
-        self.address = address
-        self._endpoint = endpoint
-        self._metadata = (("authorization", f"Bearer {endpoint.token}"),) if endpoint.token else ()
-        if endpoint.tls:
-            credentials = grpc.ssl_channel_credentials(endpoint.root_certificates)
-            self._channel = self._grpc.secure_channel(address, credentials, CHANNEL_OPTIONS)
-        else:
-            self._channel = self._grpc.insecure_channel(address, CHANNEL_OPTIONS)
-        self._local: tuple[str, bytes] | None = None
-        self._local_max_bytes = -1
-        self._idle_local: list[Stream] = []
-        self._idle_shared: list[Stream] = []
-        self._idle_grpc: list[Stream] = []
-        self._busy: dict[Stream, float] = {}
-        """The deadline of each stream that is waiting for a reply."""
-        self._closed = False
+    def __init__(self, target: Target, kind: type[Channel]) -> None:
+        self.target, self._kind = target, kind
+        self.channels: list[Channel] = []
+        self.idle: list[tuple[Channel, Call]] = []
+        self._lock = threading.Lock()
+        self.closed = False
 
-    def consider(self, offer: pb.LocalSocket) -> None:
-        """Takes up a server's local socket, unless that would bypass TLS or a forwarded port."""
+    def open(self, method: str, deadline: float, *, timed: bool) -> tuple[Channel, Call]:
+        """`end` must follow. If it is `timed`, the server is told of the deadline."""
+        target, call = self.target, Call(self.target.address)
+        headers = [
+            (b":method", b"POST"),
+            (b":scheme", b"https" if target.tls else b"http"),
+            (b":path", f"/motorpool.v1.{method}".encode()),
+            (b":authority", target.address.encode()),
+            (b"te", b"trailers"),
+            *[(b"grpc-timeout", framing.format_timeout(deadline - time.monotonic()))] * timed,
+            framing.CONTENT_TYPE,
+            *[(b"authorization", f"Bearer {target.token}".encode())] * bool(target.token),
+        ]
+        with self._lock:
+            if self.closed:
+                raise gone(target.address, "the connection has been closed")
+            self.channels = [channel for channel in self.channels if not channel.closed]
+            free = (c for c in reversed(self.channels) if not c.retired and c.has_room())
+            if (channel := next(free, None)) is None:
+                self.channels.append(channel := self._kind(target))
+            channel.num_calls += 1
+        call.deadline = deadline
+        channel.open(call, headers)
+        return channel, call
+
+    def end(self, channel: Channel, call: Call) -> None:
+        channel.cancel(call)
+        with self._lock:
+            channel.num_calls -= 1
+            if not channel.num_calls and (channel.retired or self.closed or not channel.can_open()):
+                channel.hang_up()
+
+    def close(self) -> None:
+        with self._lock:
+            self.closed = True
+            for channel in self.channels:
+                channel.hang_up()
+        with contextlib.suppress(IndexError):
+            while True:
+                self.end(*self.idle.pop())
+
+
+class Link:
+    def __init__(self, address: str, endpoint: Endpoint, waiter: Waiter) -> None:
+        self.address, self._endpoint = address, endpoint
+        self._kind = AsyncChannel if isinstance(waiter, OnLoop) else BlockingChannel
+        self._tcp = _Pool(Target(address, endpoint.token, endpoint.tls_context()), self._kind)
+        self._plain, self._shared = self._tcp, None
+        """For predicts: without shared memory, and with it."""
+        self._offer = pb.UnixSocket()
+
+    def consider(self, offer: pb.UnixSocket) -> None:
+        """Takes up a server's Unix sockets, unless that would bypass TLS or a forwarded port."""
         direct = self.address.endswith(f":{offer.port}") and not self._endpoint.tls
-        if offer.name and direct and self._endpoint.transport == "auto":
-            self._drop_local()
-            self._local, self._local_max_bytes = (offer.name, offer.key), offer.max_message_bytes
+        if offer.name and direct and self._endpoint.transport == "auto" and offer != self._offer:
+            self._drop_unix()
+            self._offer = offer
+            self._plain, self._shared = (
+                _Pool(Target(self.address, offer.token, None, name, shares), self._kind)
+                for name, shares in ((offer.name, False), (offer.shared_name, True))
+            )
 
-    async def exchange(self, encode: Encode, num_bytes: int, timeout_s: float) -> bytes:
+    async def exchange(self, encode: Encode, num_bytes: int, timeout_s: float) -> Buffer:
         """The reply to one message on a predict stream. `num_bytes` is the size of its arrays."""
         deadline = time.monotonic() + timeout_s
-        sharing = self._local is not None and MIN_REQUEST_BYTES <= num_bytes < self._local_max_bytes
-        message = None if sharing else encode(None)
-        stream, pool = self._take_stream(None if message is None else len(message))
-        self._busy[stream], reply, failure = deadline, None, None
-        try:
-            if message is None and isinstance(stream, streams.LocalStream):
-                reply = await stream.exchange_shared(encode)
-            else:
-                reply = await stream.exchange(message or encode(None))
-        except (grpc.RpcError, OSError) as error:
-            failure = error
-        finally:
-            del self._busy[stream]
-            if reply is None:
-                stream.cancel()
-        if reply is not None:
-            pool.append(stream)
-            return reply
-        if (remaining_s := deadline - time.monotonic()) <= 0:
-            raise self._late()
-        if pool is not self._idle_grpc and not self._closed:
-            # The server is on another machine, or has gone. Sending a step twice is safe.
-            self._drop_local()
-            return await self.exchange(encode, num_bytes, remaining_s)
-        raise self._typed(failure) if isinstance(failure, grpc.RpcError) else self._gone()
+        while True:
+            pool = self._plain if num_bytes < MIN_REQUEST_BYTES else self._pool_for(num_bytes)
+            try:
+                (channel, call), fresh = pool.idle.pop(), False
+            except IndexError:
+                channel, call = pool.open("PolicyService/PredictStream", deadline, timed=False)
+                fresh = True
+            if call.ended or channel.retired:
+                pool.end(channel, call)
+                continue
+            call.deadline, reply = deadline, None
+            try:
+                if fresh:
+                    channel.dial(call)
+                    while pool.target.shares_memory and not (channel.memory or call.ended):
+                        await channel.wait(call)
+                if (memory := channel.memory) is not None:
+                    memory.rewind()
+                call.send(encode(memory))
+                while not (call.replies or call.ended):
+                    await channel.wait(call)
+                reply = call.replies.popleft() if call.replies else None
+            finally:
+                if reply is None or pool.closed:
+                    pool.end(channel, call)
+                else:
+                    pool.idle.append((channel, call))
+            if reply is not None:
+                return reply
+            error = call.error or gone(self.address, "the stream was closed")
+            if not isinstance(error, UnreachableError) or (fresh and pool is self._tcp):
+                raise error
+            # Sending a step twice is safe. An idle stream may have been closed long ago; and if a
+            # new one fails on the Unix socket, the server is on another machine, or has gone.
+            if fresh and not pool.closed:
+                self._drop_unix()
 
     async def call(self, method: str, message: bytes, timeout_s: float) -> bytes:
         """A unary call. `method` is such as "PolicyService/Resolve"."""
-        stub = self._channel.unary_unary(f"/motorpool.v1.{method}")
-        try:
-            return await self._result(stub(message, timeout=timeout_s, metadata=self._metadata))
-        except grpc.RpcError as error:
-            raise self._typed(error) from None
+        replies = [reply async for reply in self.replies(method, message, timeout_s)]
+        if len(replies) != 1:
+            raise gone(self.address, f"it gave {len(replies)} replies to one call")
+        return replies[0]
 
     async def replies(self, method: str, message: bytes, timeout_s: float) -> AsyncGenerator[bytes]:
         """Each reply to one message. Closing this cancels the call."""
-        stub = self._channel.unary_stream(f"/motorpool.v1.{method}")
-        call = stub(message, timeout=timeout_s, metadata=self._metadata)
+        channel, call = self._tcp.open(method, time.monotonic() + timeout_s, timed=True)
         try:
-            while isinstance(reply := await self._read(call), bytes):
-                yield reply
-        except grpc.RpcError as error:
-            raise self._typed(error) from None
+            call.send([message])
+            call.end()
+            channel.dial(call)
+            while call.replies or not call.ended:
+                if call.replies:
+                    yield bytes(call.replies.popleft())
+                else:
+                    await channel.wait(call)
         finally:
-            call.cancel()
+            self._tcp.end(channel, call)
+        if call.error is not None:
+            raise call.error
 
-    async def close(self) -> None:
-        self._closed = True
-        self._stop_watching()
-        self._drop_local()
-        for stream in (*self._idle_grpc, *self._busy.copy()):
-            stream.cancel()
-        await self._result(self._channel.close())
+    def close(self) -> None:
+        self._drop_unix()
+        self._tcp.close()
 
-    @abc.abstractmethod
-    async def _result(self, returned: Any) -> Any:
-        """The value of a gRPC method: awaited, if it is grpc.aio's."""
+    def _pool_for(self, num_bytes: int) -> _Pool:
+        if (shared := self._shared) is None or num_bytes >= self._offer.max_message_bytes:
+            return self._plain
+        in_use = sum(not channel.closed for channel in shared.channels)
+        return shared if shared.idle or in_use < _MAX_SHARED else self._plain
 
-    @abc.abstractmethod
-    async def _read(self, call: Any) -> object:
-        """A call's next reply or, at its end, anything else."""
-
-    @abc.abstractmethod
-    def _stop_watching(self) -> None: ...
-
-    def _take_stream(self, num_bytes: int | None) -> tuple[Stream, list[Stream]]:
-        """For a message of this size or, with None, for one with its arrays in shared memory."""
-        local = self._local if (num_bytes or 0) <= self._local_max_bytes else None
-        pool = self._idle_shared if num_bytes is None else self._idle_local
-        if local is None or not (pool or len(self._busy) < _MAX_LOCAL_STREAMS):
-            pool, local = self._idle_grpc, None
-        try:
-            return pool.pop(), pool
-        except IndexError:
-            if local is not None:
-                return self._local_stream(*local), pool
-        stub = self._channel.stream_stream("/motorpool.v1.PolicyService/PredictStream")
-        return self._grpc_stream(stub, self._metadata), pool
-
-    def _drop_local(self) -> None:
-        stale, self._local = self._idle_local + self._idle_shared, None
-        self._idle_local, self._idle_shared = [], []
-        for stream in stale:
-            stream.cancel()
-
-    def _cancel_overdue(self) -> float:
-        """Returns how long until it should be called again. A timer for each call costs more."""
-        now, busy = time.monotonic(), self._busy.copy()
-        for stream, deadline in busy.items():
-            if deadline <= now:
-                stream.cancel()
-        return min(
-            self._endpoint.timeout_s / 8, 1.0, *(due - now for due in busy.values() if due > now)
-        )
-
-    def _typed(self, error: Any) -> MotorpoolError:
-        for key, value in error.trailing_metadata() or ():
-            if key == codec.ERROR_METADATA_KEY:
-                return codec.decode_error(pb.Error.FromString(value))
-        match error.code():
-            case grpc.StatusCode.DEADLINE_EXCEEDED:
-                return self._late()
-            case grpc.StatusCode.RESOURCE_EXHAUSTED:
-                return TooLargeError(f"over the server's max-message-bytes: {error.details()}")
-            case grpc.StatusCode.UNAUTHENTICATED:
-                return UnauthenticatedError(error.details())
-            case _:
-                why = str(error.details()).rpartition(f"{self.address}: ")[2]
-                hung_up = "Socket closed" in why and not self._endpoint.tls
-                return self._gone(why + "; if it uses TLS, so must the client" * hung_up)
-
-    def _late(self) -> MotorpoolError:
-        return DeadlineExceededError(f"{self.address} didn't answer within the timeout")
-
-    def _gone(self, why: str = "the stream was closed") -> MotorpoolError:
-        return UnreachableError(f"no motorpool server answers at {self.address} ({why})")
-
-
-class _AsyncLink(Link):
-    _grpc, _grpc_stream, _local_stream = grpc.aio, streams.AsyncGrpcStream, streams.AsyncLocalStream
-
-    def __init__(self, address: str, endpoint: Endpoint) -> None:
-        super().__init__(address, endpoint)
-        self._watcher = asyncio.create_task(self._watch())
-
-    async def _result(self, returned: Any) -> Any:
-        return await returned
-
-    async def _read(self, call: Any) -> object:
-        return await call.read()
-
-    def _stop_watching(self) -> None:
-        self._watcher.cancel()
-
-    async def _watch(self) -> None:
-        while True:  # noqa: ASYNC110
-            await asyncio.sleep(self._cancel_overdue())
-
-
-class _BlockingLink(Link):
-    _grpc, _grpc_stream, _local_stream = (
-        grpc,
-        streams.BlockingGrpcStream,
-        streams.BlockingLocalStream,
-    )
-
-    def __init__(self, address: str, endpoint: Endpoint) -> None:
-        super().__init__(address, endpoint)
-        self._stopped = threading.Event()
-        threading.Thread(target=self._watch, name="motorpool-deadlines", daemon=True).start()
-
-    async def _result(self, returned: Any) -> Any:
-        return returned
-
-    async def _read(self, call: Any) -> object:
-        return next(call, None)
-
-    def _stop_watching(self) -> None:
-        self._stopped.set()
-
-    def _watch(self) -> None:
-        while not self._stopped.wait(self._cancel_overdue()):
-            pass
-
-
-def open_link(address: str, endpoint: Endpoint, waiter: Waiter) -> Link:
-    return (_AsyncLink if isinstance(waiter, OnLoop) else _BlockingLink)(address, endpoint)
+    def _drop_unix(self) -> None:
+        pools, self._plain, self._shared = (self._plain, self._shared), self._tcp, None
+        self._offer = pb.UnixSocket()
+        for pool in pools:
+            if pool is not None and pool is not self._tcp:
+                pool.close()

@@ -5,34 +5,29 @@ import math
 import random
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Self
 
+from ...core.columns import MAX_BYTES, pack
 from ...core.errors import MotorpoolError, OverloadedError, RouteLostError, UnreachableError
 from ...core.host.waiting import Waiter
 from ...core.model import Result, RuntimeModel, unwrap
 from ...core.rows import Prediction, PredictRequest, size_in_bytes
-from ...core.specs import Array, Playback, Spaces
+from ...core.specs import Array, Terms
 from ...core.wire import codec, spec_codec
+from ...core.wire.fields import Buffer
+from ...core.wire.templates import ReplyTemplate, reply_template, request_template
 from ...protos import policy_pb2 as pb
 from .compression import compressed
 from .endpoint import Endpoint
-from .link import Link, open_link
+from .link import Encode, Link
 
 log = logging.getLogger(__name__)
 
 _RECONNECT_PAUSE_S = 0.05
 _RESET_TIMEOUT_S = 5.0
-
-
-@dataclass(frozen=True)
-class Terms:
-    """What a client resolves a route with."""
-
-    spaces: Spaces
-    playback: Playback
-    pin_version: bool = False
+_MAX_REPLY_TEMPLATES = 64
 
 
 class RemoteModel(RuntimeModel):
@@ -44,16 +39,21 @@ class RemoteModel(RuntimeModel):
         self._link, self._endpoint, self._terms, self._waiter = link, endpoint, terms, waiter
         self._route_id = ""
         self._versions: Sequence[str] = ()
+        """Of the last reply."""
+        self._earlier_versions: set[str] = set()
+        """Of all replies."""
+        self._reply_templates: dict[int, ReplyTemplate | None] = {}
+        """For the last reply of each size."""
         self._released = False
         self.alias = endpoint.model or ""
 
     @classmethod
     async def open(cls, address: str, endpoint: Endpoint, terms: Terms, waiter: Waiter) -> Self:
-        model = cls(open_link(address, endpoint, waiter), endpoint, terms, waiter)
+        model = cls(Link(address, endpoint, waiter), endpoint, terms, waiter)
         try:
             reply = await model._resolve(endpoint.timeout_s)
         except BaseException:
-            await model._link.close()
+            model._link.close()
             raise
         model._route_id, model.alias = reply.route_id, reply.model
         model.spec = spec_codec.decode_model_spec(reply.spec)
@@ -74,7 +74,6 @@ class RemoteModel(RuntimeModel):
                 deadline = start + self._endpoint.timeout_s
                 results = await self._retry(route_id, requests, results, deadline)
                 break
-            self._versions = result.versions
         if self.spec.awaits_probe and any(isinstance(result, Prediction) for result in results):
             await self._learn_verdict()
         return results
@@ -92,21 +91,46 @@ class RemoteModel(RuntimeModel):
         try:
             await self._release(self._route_id, timeout_s)
         finally:
-            await self._link.close()
+            self._link.close()
 
     async def _send(
         self, route_id: str, requests: Sequence[PredictRequest], timeout_s: float
     ) -> list[Result]:
-        encode = partial(
-            codec.encode_stream_message, route_id, requests, math.ceil(timeout_s * 1000)
-        )
+        timeout_ms = math.ceil(timeout_s * 1000)
+        if len(requests) == 1 and (packed := pack(requests[0])):
+            template = request_template(packed.layout, len(route := route_id.encode()), timeout_ms)
+            parts, num_bytes = [template.write((route, *packed.columns))], 0
+            encode: Encode = lambda memory: parts  # noqa: E731
+        else:
+            encode = partial(codec.encode_stream_message, route_id, requests, timeout_ms)
+            num_bytes = sum(map(size_in_bytes, requests))
         try:
             if self._released:
                 raise RouteLostError("the connection is closed")
-            data = await self._link.exchange(encode, sum(map(size_in_bytes, requests)), timeout_s)
+            data = await self._link.exchange(encode, num_bytes, timeout_s)
+            if (known := self._reply_templates.get(len(data))) and (one := known.prediction(data)):
+                self._versions = one.versions
+                return [one]
+            return self._decode(data)
         except MotorpoolError as error:
             return [error] * len(requests)
-        return list(map(codec.decode_result, pb.PredictStreamResponse.FromString(data).results))
+
+    def _decode(self, data: Buffer) -> list[Result]:
+        """With protobuf. It also makes the template for the next such reply."""
+        results = codec.decode_results(data)
+        for one in results:
+            if isinstance(one, Prediction):
+                self._versions = one.versions
+                self._earlier_versions.update(one.versions)
+        match results:
+            case [Prediction(actions, (), timing, usage, [version])] if len(data) < 2 * MAX_BYTES:
+                if len(self._reply_templates) >= _MAX_REPLY_TEMPLATES:
+                    self._reply_templates.clear()
+                template = reply_template(actions, usage, version, timing.batch_rows)
+                self._reply_templates[len(data)] = template
+            case _:
+                pass
+        return results
 
     async def _retry(
         self,
@@ -191,12 +215,13 @@ class RemoteModel(RuntimeModel):
             prefetch=playback.prefetch,
             ensemble=playback.ensemble,
             pin_version=self._terms.pin_version,
+            earlier_versions=self._earlier_versions if len(self._earlier_versions) > 1 else (),
         )
         data = await self._link.call(
             "PolicyService/Resolve", message.SerializeToString(), timeout_s
         )
         reply = pb.ResolveResponse.FromString(data)
-        self._link.consider(reply.local_socket)
+        self._link.consider(reply.unix_socket)
         return reply
 
     async def _release(self, route_id: str, timeout_s: float) -> None:

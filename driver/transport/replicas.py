@@ -12,9 +12,9 @@ from ...core.errors import EpisodeLostError, MotorpoolError, UnreachableError, U
 from ...core.host.waiting import Waiter
 from ...core.model import RuntimeModel
 from ...core.rows import Prediction, PredictRequest, RowFault, marked, stitch
-from ...core.specs import Array
+from ...core.specs import Array, Terms
 from .endpoint import Endpoint
-from .remote import RemoteModel, Terms
+from .remote import RemoteModel
 
 _FAILOVER_S = 1.0
 _SHUN_S = 10.0

@@ -1,4 +1,4 @@
-"""What the gRPC front's services share: errors as statuses, and unary calls."""
+"""What the gRPC services share: who may call, errors as statuses, and unary calls."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
@@ -6,37 +6,32 @@ from typing import Any, TypeVar
 import grpc
 from google.protobuf.message import Message
 
-from ...core.errors import ErrorKind, MotorpoolError, kind_of
+from ...core.errors import MotorpoolError, UnauthenticatedError, kind_of
 from ...core.model import as_error
 from ...core.wire import codec
+from ...core.wire.framing import STATUS
+from ..security import Security
 
-STATUS = {
-    ErrorKind.INVALID_INPUT: grpc.StatusCode.INVALID_ARGUMENT,
-    ErrorKind.UNSUPPORTED: grpc.StatusCode.INVALID_ARGUMENT,
-    ErrorKind.UNKNOWN_MODEL: grpc.StatusCode.NOT_FOUND,
-    ErrorKind.EPISODE_LOST: grpc.StatusCode.FAILED_PRECONDITION,
-    ErrorKind.ROUTE_LOST: grpc.StatusCode.FAILED_PRECONDITION,
-    ErrorKind.UNAUTHENTICATED: grpc.StatusCode.UNAUTHENTICATED,
-    ErrorKind.TOO_LARGE: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    ErrorKind.OVERLOADED: grpc.StatusCode.UNAVAILABLE,
-    ErrorKind.DEADLINE_EXCEEDED: grpc.StatusCode.DEADLINE_EXCEEDED,
-    ErrorKind.BROKEN_REPLY: grpc.StatusCode.INTERNAL,
-    ErrorKind.BACKEND_FAILED: grpc.StatusCode.INTERNAL,
-}
+ADMIN, HEALTH = "motorpool.v1.AdminService", "grpc.health.v1.Health"
 
 Context = grpc.aio.ServicerContext[Any, Any]
 _M = TypeVar("_M", bound=Message)
 
 
+def check_call(security: Security, path: str, token: str | None, *, from_a_page: bool) -> None:
+    """Raises UnauthenticatedError. Health needs no token."""
+    service = path.removeprefix("/").partition("/")[0]
+    if from_a_page:
+        raise UnauthenticatedError("web pages may not call this server")
+    if service != HEALTH:
+        security.authenticate(token, admin=service == ADMIN)
+
+
 def unary(kind: type[_M], handle: Callable[[_M, Context], Awaitable[Message]]) -> Any:
-    # Parsed here rather than by gRPC, which would give garbage an untyped error.
-    return unary_on_bytes(lambda data, context: handle(codec.parse(kind, data), context))
-
-
-def unary_on_bytes(handle: Callable[[bytes, Context], Awaitable[Message]]) -> Any:
     async def call(data: bytes, context: Context) -> bytes:
         try:
-            return (await handle(data, context)).SerializeToString()
+            # Parsed here rather than by gRPC, which would give garbage an untyped error.
+            return (await handle(codec.parse(kind, data), context)).SerializeToString()
         except Exception as error:
             fail(context, as_error(error))
             return b""
@@ -47,6 +42,6 @@ def unary_on_bytes(handle: Callable[[bytes, Context], Awaitable[Message]]) -> An
 def fail(context: Context, error: MotorpoolError) -> None:
     """Sets a call's status. `context.abort` would leave a cycle that keeps the request alive."""
     encoded = codec.encode_error(error.with_traceback(None))
-    context.set_code(STATUS[kind_of(error)])
+    context.set_code(grpc.StatusCode[STATUS[kind_of(error)].name])
     context.set_details(encoded.message)
     context.set_trailing_metadata(((codec.ERROR_METADATA_KEY, encoded.SerializeToString()),))

@@ -1,37 +1,46 @@
-"""The gRPC front: it translates protobuf to and from the dispatch, and errors to statuses."""
+"""Every gRPC service, on grpcio. Behind the port it gets all calls but predicts.
+
+It can also serve the port alone, which is the slow twin that the protocol's tests compare with.
+"""
 
 import asyncio
+import secrets
+import sys
+from functools import partial
 from typing import Any
+from urllib.parse import unquote
 
 import grpc
 from google.protobuf.message import Message
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
 
-from ...core.errors import InvalidInputError, MotorpoolError, UnauthenticatedError
+from ...core.errors import MotorpoolError
 from ...core.ids import EPISODE_ID
-from ...core.model import unwrap
-from ...core.specs import Playback, Spaces
-from ...core.wire import codec, spec_codec
+from ...core.specs import Playback, Spaces, Terms
+from ...core.wire import codec, http2, spec_codec
 from ...protos import policy_pb2 as pb
 from ..admin import Admin
-from ..dispatch import Dispatch
-from ..registry import Entry
-from ..security import Address, Security
-from . import grpc_text
-from .grpc_calls import Context, fail, unary, unary_on_bytes
-from .local import LocalFront
-from .predicts import answer, answer_stream_message
+from ..dispatch import Dispatch, resolve
+from ..models import Version
+from ..security import Address, Security, cant_listen
+from . import grpc_text, reflection
+from .grpc_calls import ADMIN, HEALTH, Context, check_call, fail, unary
+from .predicts import submit_stream_message, submit_unary
+from .relay import PEER_KEY
 
-_POLICY, _ADMIN = "motorpool.v1.PolicyService", "motorpool.v1.AdminService"
+_POLICY = "motorpool.v1.PolicyService"
+_MAX_LISTED = 100
+"""Of the routes that stay behind at a replacement, and of the versions that a lost one had."""
 
 
-class GrpcFront:
+class GrpcioFront:
     def __init__(
-        self, dispatch: Dispatch, admin: Admin, security: Security, local: LocalFront | None
+        self, dispatch: Dispatch, admin: Admin, security: Security, *, relayed: bool = False
     ) -> None:
-        self._local, self._port = local, 0
         self._dispatch, self._admin, self._security = dispatch, admin, security
+        self._relayed = relayed
+        self.unix_socket: pb.UnixSocket | None = None
+        """What Resolve offers."""
         self._health: Any = health.aio.HealthServicer()  # pyright: ignore[reportAttributeAccessIssue]
         self._server = grpc.aio.server(
             interceptors=[_Gate(dispatch, security)],
@@ -39,41 +48,34 @@ class GrpcFront:
                 ("grpc.max_receive_message_length", dispatch.limits.max_message_bytes),
                 # By default a second server would share the port, and take half of the clients.
                 ("grpc.so_reuseport", 0),
-                # Clients ping every 20 s, which by default would get them disconnected.
+                # By default a client that pings to keep its connection alive is disconnected.
                 ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
                 ("grpc.keepalive_permit_without_calls", 1),
+                # By default it cancels new calls once 1,000 are waiting to be taken up.
+                ("grpc.server.max_pending_requests", 4 * http2.MAX_STREAMS),
+                ("grpc.server.max_pending_requests_hard_limit", 4 * http2.MAX_STREAMS),
             ],
         )
-        policy = {
-            "ListModels": unary(pb.ListModelsRequest, self._list_models),
-            "Resolve": unary(pb.ResolveRequest, self._resolve),
-            "Predict": unary_on_bytes(self._predict),
-            "PredictStream": grpc.stream_stream_rpc_method_handler(self._predict_stream),
-            "Reset": unary(pb.ResetRequest, self._reset),
-            "Release": unary(pb.ReleaseRequest, self._release),
+        self._services = {
+            _POLICY: {
+                "ListModels": unary(pb.ListModelsRequest, self._list_models),
+                "Resolve": unary(pb.ResolveRequest, self._resolve),
+                "Predict": grpc.unary_unary_rpc_method_handler(self._predict),
+                "PredictStream": grpc.stream_stream_rpc_method_handler(self._predict_stream),
+                "Reset": unary(pb.ResetRequest, self._reset),
+                "Release": unary(pb.ReleaseRequest, self._release),
+            },
+            ADMIN: {
+                "LoadModel": unary(pb.LoadModelRequest, self._load_model),
+                "UnloadModel": unary(pb.UnloadModelRequest, self._unload_model),
+            },
+            grpc_text.SERVICE: grpc_text.handlers(dispatch),
         }
-        admin_calls = {
-            "LoadModel": unary(pb.LoadModelRequest, self._load_model),
-            "UnloadModel": unary(pb.UnloadModelRequest, self._unload_model),
-        }
+        self._services |= reflection.handlers([*self._services, HEALTH])
         self._server.add_generic_rpc_handlers(
-            [
-                grpc.method_handlers_generic_handler(_POLICY, policy),
-                grpc.method_handlers_generic_handler(_ADMIN, admin_calls),
-                grpc.method_handlers_generic_handler(
-                    grpc_text.SERVICE, grpc_text.handlers(dispatch)
-                ),
-            ]
+            [grpc.method_handlers_generic_handler(*service) for service in self._services.items()]
         )
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        services = [
-            _POLICY,
-            _ADMIN,
-            grpc_text.SERVICE,
-            health.SERVICE_NAME,
-            reflection.SERVICE_NAME,
-        ]
-        reflection.enable_server_reflection(services, self._server)
 
     async def start(self, address: Address) -> Address:
         """Returns the address with the port that it got."""
@@ -82,17 +84,22 @@ class GrpcFront:
                 port = self._server.add_insecure_port(str(address))
             else:
                 pair = (tls.key.read_bytes(), tls.certificate.read_bytes())
-                port = self._server.add_secure_port(
-                    str(address), grpc.ssl_server_credentials([pair])
-                )
+                credentials = grpc.ssl_server_credentials([pair])
+                port = self._server.add_secure_port(str(address), credentials)
         except RuntimeError:
-            raise InvalidInputError(
-                f"can't listen on {address}: is another server using it?"
-            ) from None
-        self._port = port
-        await self._health.set(_POLICY, health_pb2.HealthCheckResponse.SERVING)
-        await self._server.start()
+            raise cant_listen(address) from None
+        await self._start()
         return Address(address.host, port)
+
+    async def start_privately(self) -> str | tuple[str, int]:
+        """Returns where the relay finds it. It checks tokens there as it would on the port."""
+        if sys.platform == "linux":
+            address = f"motorpool-{secrets.token_hex(8)}"
+            self._server.add_insecure_port(f"unix-abstract:{address}")
+        else:
+            address = "127.0.0.1", self._server.add_insecure_port("127.0.0.1:0")
+        await self._start()
+        return address
 
     async def stop_being_ready(self) -> None:
         await self._health.enter_graceful_shutdown()
@@ -100,31 +107,40 @@ class GrpcFront:
     async def stop(self) -> None:
         await self._server.stop(grace=0.1)  # Time for the last replies to be written.
 
+    async def _start(self) -> None:
+        for service in (*self._services, HEALTH):
+            await self._health.set(service, health_pb2.HealthCheckResponse.SERVING)
+        await self._server.start()
+
     async def _predict_stream(self, _: object, context: Context) -> None:
+        def submit(data: bytes, reply: Any) -> Any:
+            return submit_stream_message(self._dispatch, data, None, reply)[1]
+
         while (data := await context.read()) is not grpc.aio.EOF:  # pyright: ignore[reportAttributeAccessIssue]
-            try:
-                reply = await answer_stream_message(self._dispatch, data)
-            except MotorpoolError as error:
-                fail(context, error)
+            if (reply := await self._answer(partial(submit, data), context)) is None:
                 return
-            except asyncio.CancelledError as cancelled:
-                # gRPC keeps this exception in a cycle, which mustn't keep the request too.
-                raise cancelled.with_traceback(None) from None
-            finally:
-                del data
-            # A batch's replies are all encoded before any is written. Alternating with gRPC and
-            # the kernel, the same Python runs on cold caches, at half the speed.
-            await asyncio.sleep(0)
             await context.write(reply)
 
-    async def _predict(self, data: bytes, context: Context) -> Message:
-        message, contents = codec.parse_request(data)
-        result = await answer(self._dispatch, message, context.time_remaining(), aside=contents)
-        codec.encode_prediction(unwrap(result), reply := pb.PredictResponse())
-        return reply
+    async def _predict(self, data: bytes, context: Context) -> bytes:
+        submit = partial(submit_unary, self._dispatch, data, None, context.time_remaining())
+        return await self._answer(submit, context) or b""
+
+    async def _answer(self, submit: Any, context: Context) -> bytes | None:
+        """None if the call has failed."""
+        result: asyncio.Future[bytes | MotorpoolError] = asyncio.Future()
+        try:
+            requests = submit(partial(resolve, result))
+        except MotorpoolError as error:
+            return fail(context, self._dispatch.refused(error))
+        try:
+            reply = await result
+        finally:
+            for request in requests:
+                request.cancel()
+        return reply if isinstance(reply, bytes) else fail(context, reply)
 
     async def _list_models(self, message: pb.ListModelsRequest, context: Context) -> Message:
-        return pb.ListModelsResponse(models=map(_model, self._dispatch.registry.entries()))
+        return pb.ListModelsResponse(models=map(_model, self._dispatch.models.listing()))
 
     async def _resolve(self, message: pb.ResolveRequest, context: Context) -> Message:
         spaces = Spaces(
@@ -135,22 +151,20 @@ class GrpcFront:
             prefetch=message.prefetch,
             ensemble=message.ensemble if message.HasField("ensemble") else None,
         )
-        pinned = message.pin_version
-        route_id, route = self._dispatch.resolve(
-            message.model, spaces, playback, follows=lambda old, new: not pinned
+        metadata: Any = context.invocation_metadata()
+        peer = dict(metadata).get(PEER_KEY) if self._relayed else context.peer().partition(":")[2]
+        route = self._dispatch.resolve(
+            message.model,
+            Terms(spaces, playback, message.pin_version),
+            f"gRPC {unquote(peer or '')}",
+            earlier_versions=[version[:200] for version in message.earlier_versions[:_MAX_LISTED]],
         )
         return pb.ResolveResponse(
-            route_id=route_id,
+            route_id=route.id,
             model=route.alias,
             spec=spec_codec.encode_model_spec(route.spec),
-            wants_history=route.wants_history,
-            local_socket=self._local
-            and pb.LocalSocket(
-                name=self._local.name,
-                key=self._local.key,
-                max_message_bytes=self._dispatch.limits.max_message_bytes,
-                port=self._port,
-            ),
+            wants_history=self._dispatch.binding(route).matched.wants_history,
+            unix_socket=self.unix_socket,
         )
 
     async def _reset(self, message: pb.ResetRequest, context: Context) -> Message:
@@ -163,8 +177,13 @@ class GrpcFront:
         return pb.ReleaseResponse()
 
     async def _load_model(self, message: pb.LoadModelRequest, context: Context) -> Message:
-        entry = await self._admin.load(message.alias, message.name, replace=message.replace)
-        return pb.LoadModelResponse(model=_model(entry))
+        loaded = await self._admin.load(message.alias, message.name, replace=message.replace)
+        return pb.LoadModelResponse(
+            model=_model(loaded.version),
+            finishing_episodes=loaded.finishing_episodes,
+            num_staying=len(loaded.staying),
+            staying=[route._asdict() for route in loaded.staying[:_MAX_LISTED]],
+        )
 
     async def _unload_model(self, message: pb.UnloadModelRequest, context: Context) -> Message:
         await self._admin.unload(message.alias)
@@ -172,25 +191,19 @@ class GrpcFront:
 
 
 class _Gate(grpc.aio.ServerInterceptor):
-    """Checks each call's token, once, before any of its messages is read. Health needs none."""
+    """Checks each call's token, once, before any of its messages is read."""
 
     def __init__(self, dispatch: Dispatch, security: Security) -> None:
         self._dispatch, self._security = dispatch, security
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
-        service, _, method = handler_call_details.method.removeprefix("/").partition("/")
-        metadata = dict(handler_call_details.invocation_metadata)
+        path, metadata = handler_call_details.method, dict(handler_call_details.invocation_metadata)
         try:
-            if "origin" in metadata:
-                raise UnauthenticatedError("web pages may not call this server")
-            if service != health.SERVICE_NAME:
-                self._security.authenticate(metadata.get("authorization"), admin=service == _ADMIN)
+            token = metadata.get("authorization")
+            check_call(self._security, path, token, from_a_page="origin" in metadata)
         except MotorpoolError as error:
-            refusal = (
-                self._dispatch.refused(error)
-                if method.startswith(("Predict", "Generate", "Score"))
-                else error
-            )
+            counted = path.rpartition("/")[2].startswith(("Predict", "Generate", "Score"))
+            refusal = self._dispatch.refused(error) if counted else error
 
             async def refuse(_: object, context: Context) -> None:
                 fail(context, refusal)
@@ -199,6 +212,6 @@ class _Gate(grpc.aio.ServerInterceptor):
         return await continuation(handler_call_details)
 
 
-def _model(entry: Entry) -> pb.Model:
-    spec = spec_codec.encode_model_spec(entry.model.spec)
-    return pb.Model(alias=entry.alias, spec=spec, version=entry.version)
+def _model(version: Version) -> pb.Model:
+    spec = spec_codec.encode_model_spec(version.model.spec)
+    return pb.Model(alias=version.alias, spec=spec, version=version.id)

@@ -23,10 +23,11 @@ from ...core.ids import EPISODE_ID, new_episode_ids
 from ...core.model import as_error
 from ...core.nesting import nest, to_tensors
 from ...core.rows import PredictRequest
-from ...core.specs import Array, Playback, Spaces
+from ...core.specs import Array, Playback, Terms
 from ...core.summary import summarize
 from ..dispatch import Dispatch
-from ..security import Address, Security
+from ..routes import Route
+from ..security import Address, Security, cant_listen
 
 STATUS = {
     ErrorKind.INVALID_INPUT: 422,
@@ -118,7 +119,7 @@ class HttpFront:
         try:
             await web.TCPSite(self._runner, address.host, address.port, ssl_context=tls).start()
         except OSError as error:
-            raise InvalidInputError(f"can't listen on {address}: {error.strerror}") from None
+            raise cant_listen(address, error) from None
         return Address(address.host, self._runner.addresses[0][1])
 
     async def stop(self) -> None:
@@ -143,7 +144,8 @@ class HttpFront:
         return _json({"status": "ok"})
 
     async def _ready(self, request: web.Request) -> web.Response:
-        return _json({"ready": self._dispatch.ready}, status=200 if self._dispatch.ready else 503)
+        ready = not self._dispatch.ledger.closed
+        return _json({"ready": ready}, status=200 if ready else 503)
 
     async def _metrics(self, request: web.Request) -> web.Response:
         body = prometheus_client.generate_latest(self._dispatch.metrics.registry)
@@ -153,15 +155,19 @@ class HttpFront:
 
     async def _models(self, request: web.Request) -> web.Response:
         models = [
-            {"alias": entry.alias, **summarize(entry.model.spec), "version": entry.version}
-            for entry in self._dispatch.registry.entries()
+            {"alias": version.alias, **summarize(version.model.spec), "version": version.id}
+            for version in self._dispatch.models.listing()
         ]
         return _json({"models": models})
 
     async def _resolve(self, request: web.Request) -> web.Response:
         body = await _read(request, _Resolve)
-        route_id, route = self._dispatch.resolve(body.model, Spaces(), Playback(horizon=1))
-        return _json({"route_id": route_id, "model": route.alias})
+        route = self._open(body.model, request)
+        return _json({"route_id": route.id, "model": route.alias})
+
+    def _open(self, alias: str | None, request: web.Request) -> Route:
+        terms = Terms(playback=Playback(horizon=1))
+        return self._dispatch.resolve(alias, terms, f"HTTP {request.remote}")
 
     async def _reset(self, request: web.Request) -> web.Response:
         body = await _read(request, _Reset)
@@ -179,8 +185,7 @@ class HttpFront:
             try:
                 body = await _read(request, _Predict)
                 if (route_id := body.route_id) is None:
-                    own_route, _ = self._dispatch.resolve(body.model, Spaces(), Playback(horizon=1))
-                    route_id = own_route
+                    route_id = own_route = self._open(body.model, request).id
                 row = self._row(route_id, body)
             except MotorpoolError as error:
                 raise self._dispatch.refused(error) from None
@@ -202,7 +207,7 @@ class HttpFront:
         )
 
     def _row(self, route_id: str, body: _Predict) -> PredictRequest:
-        spec = self._dispatch.route(route_id).spec
+        spec = self._dispatch.ledger.route(route_id).spec
         if body.route_id is not None and None in (body.episode_id, body.step):
             raise InvalidInputError("with a route_id, episode_id and step are needed too")
         if body.route_id is None and spec.stateful and body.step != 0:

@@ -24,8 +24,7 @@ from ...core.wire.websocket import WebSocket
 from ..dispatch import Dispatch
 from ..security import Security
 from .websockets import WebSocketFront
-from .ws_client import Episode, Session, named
-from .ws_routes import needs_episodes
+from .ws_client import Client, Episode, named, needs_episodes
 
 _INTERNAL_ERROR = 1011
 _METADATA = {"batch_inference": True, "max_batch_size": MAX_LIST_ITEMS}
@@ -56,6 +55,7 @@ class OpenpiSettings:
 
 
 class OpenpiFront(WebSocketFront):
+    name = "openpi"
     health_path = "/healthz"
 
     def __init__(
@@ -71,16 +71,17 @@ class OpenpiFront(WebSocketFront):
         self._settings = settings
         self._begun: OrderedDict[Hashable, None] = OrderedDict()
         self._hello = pack_openpi(_METADATA if settings.metadata is None else settings.metadata)
-        specs = [e.model.spec for e in dispatch.registry.entries() if alias in (None, e.alias)]
+        specs = [v.model.spec for v in dispatch.models.listing() if alias in (None, v.alias)]
         if specs and all(map(needs_episodes, specs)):
             settings.check(specs[0])
 
-    async def converse(self, socket: WebSocket, session: Session) -> None:
+    async def converse(self, socket: WebSocket, client: Client) -> None:
         socket.send(self._hello)
-        client = _Client(session, self._settings, self._begun)
+        client.marks_episodes = self._settings.episodes is not None
+        dialogue = _Dialogue(client, self._settings, self._begun)
         while (data := await socket.receive()) is not None:
             try:
-                if (reply := await client.answer(data)) is not None:
+                if (reply := await dialogue.answer(data)) is not None:
                     socket.send(reply)
             except Exception as cause:
                 error = as_error(cause)
@@ -89,12 +90,12 @@ class OpenpiFront(WebSocketFront):
                 return
 
 
-class _Client:
+class _Dialogue:
     def __init__(
-        self, session: Session, settings: OpenpiSettings, begun: OrderedDict[Hashable, None]
+        self, client: Client, settings: OpenpiSettings, begun: OrderedDict[Hashable, None]
     ) -> None:
         """`begun` has the latest ids, of all the port's clients, that no reset has ended."""
-        self._session, self._settings, self._begun = session, settings, begun
+        self._client, self._settings, self._begun = client, settings, begun
         self._just_reset = False
         self._behavior = settings.episodes == "behavior"
         self._id_key = {"roboarena": "session_id"}.get(marks := settings.episodes or "")
@@ -106,7 +107,7 @@ class _Client:
 
     async def answer(self, data: bytes | str) -> bytes | str | None:
         start = time.perf_counter()
-        message = self._session.unpack(data)
+        message = self._client.unpack(data)
         if "endpoint" in message or "reset" in message:
             if _is(message.pop("endpoint", None), "reset"):
                 await self._reset()
@@ -116,7 +117,7 @@ class _Client:
                 return await self._reset()  # A reply would be taken for the next action.
         reply: dict[str, Any]
         if type(batch := message.get("batch")) is not list:
-            reply = await self._infer(message, await self._episode_of(message), None)
+            reply = await self._infer(message, self._episode_of(message), 0)
         else:
             reply = {"batch": await self._infer_batch(batch)}
         while len(self._episodes) > self._max_episodes:  # No dialect says when an id has ended.
@@ -125,7 +126,7 @@ class _Client:
         return pack_openpi(reply)
 
     async def _infer_batch(self, batch: list[Any]) -> list[dict[str, Any]]:
-        episodes = [await self._episode_of(message) for message in batch]
+        episodes = [self._episode_of(message) for message in batch]
         if None not in episodes and len(set(episodes)) < len(episodes):
             raise self._invalid("each row of a batch needs its own id: see --openpi-episodes key:")
         self._max_episodes = max(self._max_episodes, 2 * len(batch) + _SPARE_EPISODES)
@@ -137,30 +138,28 @@ class _Client:
             replies.append(reply)
         return replies
 
-    async def _infer(
-        self, message: Any, episode: Episode | None, row: int | None
-    ) -> dict[str, Any]:
+    async def _infer(self, message: Any, episode: Episode | None, row: int) -> dict[str, Any]:
         if episode is None:
-            return named("actions", await self._session.chunk(message, row))
+            return named("actions", await self._client.chunk(message, row))
         action = await episode.act(message)
         if self._behavior:
             return named("action", action)
         # A chunk of one frame: a client that would play more fails, instead of skipping steps.
         return named("actions", {key: np.asarray(frame)[None] for key, frame in action.items()})
 
-    async def _episode_of(self, message: Any) -> Episode | None:
+    def _episode_of(self, message: Any) -> Episode | None:
         """None where the client plays whole chunks itself."""
         if self._settings.episodes is None:
-            spec = self._session.spec
+            spec = self._client.spec
             try:
                 self._settings.check(spec)
             except MotorpoolError as error:
-                raise self._session.refused(error) from None
+                raise self._client.refused(error) from None
             if not self._behavior:
                 return None
         key = self._id_of(message)
         if key not in self._episodes:
-            await self._begin(key)
+            self._begin(key)
         self._episodes.move_to_end(key)
         return self._episodes[key]
 
@@ -177,16 +176,15 @@ class _Client:
             )
         return key
 
-    async def _begin(self, key: Hashable) -> None:
-        episode = await self._session.begin()  # First, since it may take up a new version.
-        if key in self._begun and not self._just_reset and needs_episodes(self._session.spec):
-            raise self._session.refused(
+    def _begin(self, key: Hashable) -> None:
+        if key in self._begun and not self._just_reset and needs_episodes(self._client.spec):
+            raise self._client.refused(
                 EpisodeLostError(
                     f"the episode {key!r:.80} began on another connection, or was idle while too "
                     "many others began. Each episode needs an id that has never been used"
                 )
             )
-        self._episodes[key], self._just_reset = episode, False
+        self._episodes[key], self._just_reset = self._client.begin(), False
         if key is not None:
             self._begun[key] = None
         if len(self._begun) > _MAX_BEGUN:
@@ -200,7 +198,7 @@ class _Client:
             await episode.end()
 
     def _invalid(self, problem: str) -> MotorpoolError:
-        return self._session.refused(InvalidInputError(problem))
+        return self._client.refused(InvalidInputError(problem))
 
 
 def _is(value: Any, wanted: str | bool) -> bool:

@@ -1,55 +1,69 @@
-"""Predict messages in protobuf, for the two fronts that carry them."""
+"""Predict messages in protobuf, for the two gRPC fronts."""
 
-import asyncio
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from ...core.errors import MotorpoolError, TooLargeError
 from ...core.model import Result
+from ...core.rows import Prediction
 from ...core.wire import codec
+from ...core.wire.fields import Buffer
 from ...core.wire.shared import SharedMemory
 from ...core.wire.splicing import Contents
 from ...protos import policy_pb2 as pb
 from ..dispatch import Dispatch
+from ..requests import Decoded, Gathering, Request
 
 MAX_GROUP_REQUESTS = 4096
 
 
-async def answer_stream_message(
-    dispatch: Dispatch, data: bytes, memory: SharedMemory | None = None
-) -> bytes:
+def submit_stream_message(
+    dispatch: Dispatch, data: Buffer, memory: SharedMemory | None, reply: Callable[[bytes], None]
+) -> tuple[pb.PredictStreamRequest, Sequence[Request]]:
     """Raises MotorpoolError only where there are no requests to put an error in the place of."""
-    try:
-        message, contents = codec.parse_stream_message(data)
-        if len(requests := message.requests) > MAX_GROUP_REQUESTS:
-            raise TooLargeError(f"a message may group {MAX_GROUP_REQUESTS:,} requests")
-    except MotorpoolError as error:
-        raise dispatch.refused(error) from None
-    timeout_s, reply = message.timeout_ms / 1000 or None, pb.PredictStreamResponse()
-    asides = contents or [None] * len(requests)
-    if len(requests) == 1:
-        result = await answer(dispatch, requests[0], timeout_s, memory, asides[0])
-        codec.encode_result(result, reply.results.add())
-    else:
-        pairs = zip(requests, asides, strict=True)
-        for result in await asyncio.gather(
-            *(answer(dispatch, request, timeout_s, memory, aside) for request, aside in pairs)
-        ):
-            codec.encode_result(result, reply.results.add())
-    return reply.SerializeToString()
+    message, contents = codec.parse_stream_message(data)
+    if (count := len(message.requests)) > MAX_GROUP_REQUESTS:
+        raise TooLargeError(f"a message may group {MAX_GROUP_REQUESTS:,} requests")
+    gathering = Gathering(count, lambda results: reply(codec.encode_results(results)))
+    timeout_s, requests = message.timeout_ms / 1000 or None, list[Request]()
+    for index, one in enumerate(message.requests):
+        aside, on_result = contents[index] if contents else None, partial(gathering.put, index)
+        requests += _submit(dispatch, one, memory, aside, timeout_s, on_result)
+    return message, requests
 
 
-async def answer(
+def submit_unary(
+    dispatch: Dispatch,
+    data: Buffer,
+    memory: SharedMemory | None,
+    timeout_s: float | None,
+    reply: Callable[[bytes | MotorpoolError], None],
+) -> Sequence[Request]:
+    """Raises MotorpoolError if it doesn't parse."""
+
+    def encode(result: Result) -> None:
+        if isinstance(result, Prediction):
+            codec.encode_prediction(result, response := pb.PredictResponse())
+            reply(response.SerializeToString())
+        else:
+            reply(result)
+
+    message, aside = codec.parse_request(data)
+    return _submit(dispatch, message, memory, aside, timeout_s, encode)
+
+
+def _submit(
     dispatch: Dispatch,
     message: pb.PredictRequest,
+    memory: SharedMemory | None,
+    aside: Contents | None,
     timeout_s: float | None,
-    memory: SharedMemory | None = None,
-    aside: Contents | None = None,
-) -> Result:
+    on_result: Callable[[Result], None],
+) -> Sequence[Request]:
     try:
-        request = codec.decode_request(message, memory, aside)
+        request = Decoded(codec.decode_request(message, memory, aside), timeout_s, on_result)
     except MotorpoolError as error:
-        return dispatch.refused(error)
-    try:
-        return await dispatch.predict(message.route_id, request, timeout_s)
-    except MotorpoolError as error:
-        # Its traceback would keep the request alive until the collector next runs.
-        return error.with_traceback(None)
+        on_result(dispatch.refused(error))
+        return ()
+    dispatch.submit(message.route_id, request)
+    return (request,)

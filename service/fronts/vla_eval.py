@@ -9,24 +9,24 @@ from ...core.model import as_error
 from ...core.packing import pack_vla_eval
 from ...core.wire.websocket import WebSocket
 from .websockets import WebSocketFront
-from .ws_client import Episode, Session, named
-from .ws_routes import needs_episodes
+from .ws_client import Client, Episode, named, needs_episodes
 
 _VERSION = 1
 
 
 class VlaEvalFront(WebSocketFront):
+    name = "vla-eval"
     health_path = "/health"
 
-    async def converse(self, socket: WebSocket, session: Session) -> None:
-        client = _Client(session)
+    async def converse(self, socket: WebSocket, client: Client) -> None:
+        dialogue = _Dialogue(client)
         while (data := await socket.receive()) is not None:
             seq = 0
             try:
-                message = session.unpack(data)
+                message = client.unpack(data)
                 if type(number := message.get("seq")) is int:
                     seq = number
-                reply = await client.answer(message.get("type"), message.get("payload"))
+                reply = await dialogue.answer(message.get("type"), message.get("payload"))
             except Exception as cause:
                 error = as_error(cause)
                 reply = "error", {"error": f"{kind_of(error).name.lower()}: {error}"[:4000]}
@@ -39,18 +39,18 @@ class VlaEvalFront(WebSocketFront):
                 )
 
 
-class _Client:
-    def __init__(self, session: Session) -> None:
-        self._session = session
+class _Dialogue:
+    def __init__(self, client: Client) -> None:
+        self._client = client
         self._episode: Episode | None = None
         self._started = False
         self._seed: int | None = None
 
     async def answer(self, kind: Any, payload: Any) -> tuple[str, Any] | None:
         if not isinstance(kind, str) or not isinstance(payload, dict):
-            raise self._session.refused(InvalidInputError("a message has a type and a payload"))
+            raise self._client.refused(InvalidInputError("a message has a type and a payload"))
         if kind == "observation":
-            self._episode = self._episode or await self._begin()
+            self._episode = self._episode or self._begin()
             return "action", named("actions", await self._episode.act(payload))
         if kind == "hello":
             return "hello", _hello(payload)
@@ -61,17 +61,17 @@ class _Client:
             if ended is not None:
                 await ended.end()
         elif kind != "error":
-            raise self._session.refused(InvalidInputError(f"no message has the type {kind!r:.40}"))
+            raise self._client.refused(InvalidInputError(f"no message has the type {kind!r:.40}"))
         return None
 
-    async def _begin(self) -> Episode:
-        if not self._started and (why := needs_episodes(self._session.spec)):
-            raise self._session.refused(
+    def _begin(self) -> Episode:
+        if not self._started and (why := needs_episodes(self._client.spec)):
+            raise self._client.refused(
                 EpisodeLostError(
                     f"no episode has started on this connection, and the policy needs one: {why}"
                 )
             )
-        return await self._session.begin(self._seed)
+        return self._client.begin(self._seed)
 
 
 def _hello(payload: dict[Any, Any]) -> dict[str, Any]:

@@ -12,18 +12,17 @@ from urllib.parse import unquote, urlsplit
 import picows
 import structlog
 
-from ...core.errors import InvalidInputError, MotorpoolError, UnknownModelError
+from ...core.errors import MotorpoolError
 from ...core.wire.websocket import WebSocket
 from ..dispatch import Dispatch
-from ..lone import READ_BY_THE_LOOP
-from ..security import Address, Security
-from .ws_client import Session
-from .ws_routes import Routes
+from ..security import Address, Security, cant_listen
+from .ws_client import Client
 
 log = structlog.get_logger()
 
 
 class WebSocketFront(abc.ABC):
+    name: str
     health_path: str
 
     def __init__(
@@ -37,11 +36,11 @@ class WebSocketFront(abc.ABC):
             renames,
         )
         self._server: asyncio.Server | None = None
-        self._routes, self._loopback = Routes(dispatch), True
+        self._loopback = True
         self._clients: set[asyncio.Task[None]] = set()
 
     @abc.abstractmethod
-    async def converse(self, socket: WebSocket, session: Session) -> None:
+    async def converse(self, socket: WebSocket, client: Client) -> None:
         """Answers one client until it goes."""
 
     async def start(self, address: Address) -> Address:
@@ -57,7 +56,7 @@ class WebSocketFront(abc.ABC):
                 backlog=4096,
             )
         except OSError as error:
-            raise InvalidInputError(f"can't listen on {address}: {error.strerror}") from None
+            raise cant_listen(address, error) from None
         return Address(address.host, self._server.sockets[0].getsockname()[1])
 
     async def stop(self) -> None:
@@ -69,15 +68,14 @@ class WebSocketFront(abc.ABC):
 
     def serve(self, socket: WebSocket, alias: str | None) -> "asyncio.Task[None]":
         async def run() -> None:
-            READ_BY_THE_LOOP.set(True)
-            session = Session(self._routes, alias, self._renames)
+            client = Client(self.dispatch, alias, self._renames, f"{self.name} {socket.peer}")
             try:
-                await self.converse(socket, session)
+                await self.converse(socket, client)
             except Exception:
                 log.exception("a WebSocket client couldn't be served")
             finally:
                 socket.close(picows.WSCloseCode.GOING_AWAY.value)
-                await asyncio.shield(session.close())
+                await asyncio.shield(client.close())
 
         self._clients.add(task := asyncio.create_task(run()))
         task.add_done_callback(self._clients.discard)
@@ -92,13 +90,11 @@ class WebSocketFront(abc.ABC):
             self._security.authenticate(_as_bearer(request.headers.get("Authorization", "")))
         except MotorpoolError as error:
             return _response(HTTPStatus.UNAUTHORIZED, str(self.dispatch.refused(error)))
-        alias = self._alias
-        with contextlib.suppress(UnknownModelError):  # These wires allow any path.
-            alias = self.dispatch.registry.get(path.strip("/")).alias
-        return _Client(self, alias)
+        named = path.strip("/")  # These wires allow any path.
+        return _Socket(self, named if named in self.dispatch.models.by_alias else self._alias)
 
 
-class _Client(WebSocket):
+class _Socket(WebSocket):
     def __init__(self, front: WebSocketFront, alias: str | None) -> None:
         super().__init__(max_bytes=front.dispatch.limits.max_message_bytes)
         self._front, self._alias = front, alias

@@ -1,47 +1,66 @@
 """A WebSocket client's requests and episodes. Those wires have no ids, so the server keeps them."""
 
 import asyncio
-from collections import Counter
-from collections.abc import Awaitable, Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ...adapters.playback.stepper import Stepper
-from ...core.checks import check_observations
 from ...core.errors import (
-    EpisodeLostError,
     InvalidInputError,
     MotorpoolError,
-    RouteLostError,
     TooLargeError,
 )
 from ...core.host.waiting import OnLoop
 from ...core.ids import new_episode_ids
+from ...core.model import RuntimeModel
 from ...core.nesting import flatten, leaves_to_tensors, nest, renamed
 from ...core.packing import ImageFile, unpack
-from ...core.rows import PredictRequest
-from ...core.specs import UNNAMED, Array, ModelSpec, Playback, Tensors
-from .ws_pool import only_row
-from .ws_routes import ClientRoute, Routes, needs_episodes
+from ...core.rows import Prediction, PredictRequest, RowFault
+from ...core.specs import UNNAMED, Array, ModelSpec, Playback, Tensors, Terms
+from ..dispatch import Dispatch
+from ..routes import Route
 
 _ONE = np.ones(1, bool)
 
 
-class Session:
-    def __init__(self, routes: Routes, alias: str | None, renames: Mapping[str, str]) -> None:
-        self._routes, self._dispatch = routes, routes.dispatch
-        self._alias, self._renames = alias, renames
-        self._route: ClientRoute | None = None
-        """Where new episodes begin."""
-        self._num_episodes: Counter[ClientRoute] = Counter()
-        """An earlier route is kept until its episodes have ended."""
-        self._lone_rows: list[tuple[Array, int]] = []
+class Client:
+    """It has one route. The server makes its requests, so any new version will do for it, unless
+    that needs episodes which the client doesn't mark.
+    """
+
+    def __init__(
+        self, dispatch: Dispatch, alias: str | None, renames: Mapping[str, str], name: str
+    ) -> None:
+        self.dispatch, self._alias, self._renames, self._name = dispatch, alias, renames, name
+        self._route: Route | None = None
+        self._unmarked: list[tuple[Array, int]] = []
+        self.marks_episodes = True
 
     @property
     def spec(self) -> ModelSpec:
-        """Raises MotorpoolError if the route can't be opened."""
-        return self._open().spec
+        """That of the next episode. Raises MotorpoolError if there can be none."""
+        return self.route().spec
+
+    def route(self) -> Route:
+        """Opened anew if it expired while the client was silent, or its model was unloaded."""
+        if (old := self._route) is not None and old.binding is not None:
+            return old
+        if old is not None and old.id in self.dispatch.ledger.routes:
+            self.dispatch.ledger.remove(old)
+        try:
+            self._route = self.dispatch.resolve(
+                self._alias,
+                Terms(),
+                self._name,
+                objection=partial(_objection, self.marks_episodes),
+                earlier_versions=old.lost_versions if old else (),
+            )
+        except MotorpoolError as error:
+            raise self.refused(error) from None
+        return self._route
 
     def unpack(self, data: bytes | str) -> dict[Any, Any]:
         try:
@@ -51,9 +70,8 @@ class Session:
         except MotorpoolError as error:
             raise self.refused(error) from None
 
-    async def read(self, route: ClientRoute, observation: Any) -> Tensors:
+    async def read(self, observation: Any, spec: ModelSpec) -> Tensors:
         """One row's tensors, from a message's map."""
-        spec = route.spec
         try:
             if not isinstance(observation, dict):
                 raise InvalidInputError("expected an observation that is a map")
@@ -61,108 +79,101 @@ class Session:
             if self._renames:
                 leaves = renamed(leaves, self._renames)
             if ImageFile in map(type, leaves.values()):
-                leaves |= await _opened(leaves, spec, self._dispatch.limits.max_message_bytes)
-            tensors = leaves_to_tensors(leaves, spec, add_row_axis=True)
-            # Rows that will be pooled must be alike, so that one can't spoil the others.
-            return tensors if route.pool is None else check_observations(tensors, spec, 1)
+                leaves |= await _opened(leaves, spec, self.dispatch.limits.max_message_bytes)
+            return leaves_to_tensors(leaves, spec, add_row_axis=True)
         except RecursionError:
             raise self.refused(InvalidInputError("the observation is nested too deeply")) from None
         except MotorpoolError as error:
             raise self.refused(error) from None
 
-    async def chunk(self, observation: Any, row: int | None = None) -> Tensors:
+    async def chunk(self, observation: Any, row: int = 0) -> Tensors:
         """The whole chunk, from a policy that needs no episodes. `row` is for one of a batch."""
-        route = self._open()
-        try:
-            return await self.predict(route, await self.read(route, observation), row)
-        except RouteLostError:  # It expired while the client was silent, or was unloaded.
-            if why := needs_episodes((route := self._open()).spec):
-                raise RouteLostError(f"another policy is now served here, and {why}") from None
-            return await self.predict(route, await self.read(route, observation), row)
-
-    def predict(
-        self, route: ClientRoute, observations: Tensors, row: int | None = None
-    ) -> Awaitable[Tensors]:
-        """As `chunk`, for what `read` gave."""
-        if route.pool is not None:
-            alone = route.num_clients == 1 and row is None
-            return route.pool.run_alone(observations) if alone else route.pool.submit(observations)
-        row = row or 0
-        while len(self._lone_rows) <= row:
-            self._lone_rows.append((new_episode_ids(1), 0))
+        route = self.route()
+        observations = await self.read(observation, route.spec)
+        while len(self._unmarked) <= row:
+            self._unmarked.append((new_episode_ids(1), 0))
         # The step only counts requests, so that a sampling policy's noise differs at each.
-        episode, step = self._lone_rows[row]
-        self._lone_rows[row] = episode, step + 1
-        return only_row(route, PredictRequest(episode, np.array([step]), observations))
+        episode, step = self._unmarked[row]
+        self._unmarked[row] = episode, step + 1
+        request = PredictRequest(episode, np.array([step]), observations)
+        actions, faults, *_ = await self.dispatch.predict(route.id, request, None, unmarked=True)
+        return _only_row(actions, faults)
 
-    async def begin(self, seed: int | None = None) -> "Episode":
-        if (old := self._route) is not None and self._routes.is_outdated(old):
-            self._route = None
-            if old not in self._num_episodes:
-                await self._routes.leave(old)
-        self._num_episodes[route := self._open()] += 1
-        if route.pool is not None:
-            return Episode(self, route, None)
-        stepper = Stepper(route, 1, Playback(), OnLoop())
-        stepper.start(_ONE, None if seed is None else np.array([seed], np.uint64))
-        return Episode(self, route, stepper)
+    def begin(self, seed: int | None = None) -> "Episode":
+        route = self.route()
+        binding = self.dispatch.binding(route)
+        episode = Episode(self, binding.spec, seed, wants_history=binding.matched.wants_history)
+        try:  # Now, since its chunks will be played as this version's.
+            self.dispatch.ledger.begin(route, binding, episode.stepper.episodes.tolist())
+        except MotorpoolError as error:
+            raise self.refused(error) from None
+        return episode
 
-    async def resume(self, lost: ClientRoute) -> ClientRoute:
-        """Moves an episode that has no state to an open route of the same version."""
-        if (route := self._open()).version != lost.version:
-            raise EpisodeLostError("the version that this episode began on is no longer served")
-        self._num_episodes[route] += 1
-        await self.ended(lost)
-        return route
-
-    async def ended(self, route: ClientRoute) -> None:
-        self._num_episodes[route] -= 1
-        if not self._num_episodes[route]:
-            del self._num_episodes[route]
-            if route is not self._route:
-                await self._routes.leave(route)
+    async def end(self, episodes: Array) -> None:
+        if self._route is not None and self._route.binding is not None:
+            await self.dispatch.reset(self._route.id, episodes)
 
     def refused(self, error: MotorpoolError) -> MotorpoolError:
-        return self._dispatch.refused(error)
+        return self.dispatch.refused(error)
 
     async def close(self) -> None:
-        for route in filter(None, {self._route, *self._num_episodes}):
-            await self._routes.leave(route)
+        if self._route is not None:
+            await self.dispatch.release(self._route.id)
 
-    def _open(self) -> ClientRoute:
-        if self._route is None or self._route.lost:
-            try:
-                self._route = self._routes.join(self._alias)
-            except MotorpoolError as error:
-                raise self.refused(error) from None
-        return self._route
+
+class _Served(RuntimeModel):
+    """A client's route, as the model that a stepper calls."""
+
+    keeps_requests = False
+
+    def __init__(self, client: Client, spec: ModelSpec, *, wants_history: bool) -> None:
+        self._client, self.spec, self.wants_history = client, spec, wants_history
+
+    async def predict(self, request: PredictRequest) -> Prediction:
+        return await self._client.dispatch.predict(self._client.route().id, request, None)
+
+    async def reset_adapter(self, episodes: Array) -> None:
+        await self._client.end(episodes)
 
 
 class Episode:
     """Its client asks at every step, and chunks are played here as the driver plays them."""
 
-    def __init__(self, session: Session, route: ClientRoute, stepper: Stepper | None) -> None:
-        """A pooled policy has nothing to remember or replay, and so no stepper."""
-        self._session, self._route, self._stepper = session, route, stepper
+    def __init__(
+        self, client: Client, spec: ModelSpec, seed: int | None, *, wants_history: bool
+    ) -> None:
+        self._client, self._spec = client, spec
+        model = _Served(client, spec, wants_history=wants_history)
+        self.stepper = Stepper(model, 1, Playback(), OnLoop())
+        self.stepper.start(_ONE, None if seed is None else np.array([seed], np.uint64))
 
     async def act(self, observation: Any) -> Tensors:
-        observations = await self._session.read(self._route, observation)
-        if self._stepper is not None:
-            actions, faults = await self._stepper.step(observations)
-            if faults:
-                raise faults[0].error
-        else:
-            try:
-                actions = await self._session.predict(self._route, observations)
-            except RouteLostError:
-                self._route = await self._session.resume(self._route)
-                actions = await self._session.predict(self._route, observations)
-        return {key: values[0] for key, values in actions.items()}
+        return _only_row(*await self.stepper.step(await self._client.read(observation, self._spec)))
 
     async def end(self) -> None:
-        if self._stepper is not None:
-            await self._stepper.close()
-        await self._session.ended(self._route)
+        await self.stepper.close()
+
+
+def needs_episodes(spec: ModelSpec) -> str | None:
+    """Why a policy's actions depend on more than the present observation, if they do."""
+    if spec.recurrent:
+        return "it is recurrent"
+    if spec.stateful:
+        return "it keeps state for each episode, such as history or its last action"
+    if spec.reads_step:
+        return "it reads the step"
+    return None if spec.ensemble is None else "its chunks are ensembled"
+
+
+def _objection(marks_episodes: bool, spec: ModelSpec) -> str | None:
+    why = None if marks_episodes else needs_episodes(spec)
+    return why and f"it marks no episodes, and the new version needs them: {why}"
+
+
+def _only_row(actions: Tensors, faults: Sequence[RowFault]) -> Tensors:
+    if faults:
+        raise faults[0].error
+    return {key: values[0] for key, values in actions.items()}
 
 
 def named(name: str, actions: Tensors) -> dict[str, Any]:

@@ -60,7 +60,7 @@ def test_protobuf_reads_what_is_spliced_and_the_arrays_come_back():
     rng, spliced = random.Random(0), 0
     for _ in range(100):
         requests = [random_request(rng, 70_000) for _ in range(rng.randint(1, 3))]
-        data = codec.encode_stream_message("route", requests, 300, None)
+        data = b"".join(codec.encode_stream_message("route", requests, 300, None))
         assert pb.PredictStreamRequest.FromString(data) == by_protobuf(requests)
         message, contents = codec.parse_stream_message(data)
         spliced += contents is not None

@@ -9,11 +9,11 @@ from safetensors.numpy import load_file, save_file
 
 from motorpool.core import PolicyError, PredictRequest, new_episode_ids
 from motorpool.core.conformance import CHECKS
+from motorpool.core.specs import Terms
 from motorpool.engine import load_policy
 from motorpool.engine.importing import import_checkpoint
-from motorpool.service.batcher import Batcher
+from motorpool.service.dispatch import Dispatch
 from motorpool.service.limits import Limits
-from motorpool.service.metrics import ModelMetrics
 
 from ..support import checkpoints, graphs, kinds
 from ..support.processes import motorpool
@@ -45,7 +45,7 @@ def test_a_model_runs_without_the_options_that_are_for_a_gpu():
 
 async def test_with_overlap_the_next_batch_is_adapted_while_one_runs(monkeypatch):
     policy = load_policy(kinds.source("lstm"), device="cpu+overlap")
-    adapted, inputs, run = threading.Semaphore(0), policy._plan.inputs, policy._forward.run
+    adapted, inputs, run = threading.Semaphore(0), policy._pipeline.inputs, policy._forward.run
 
     def run_once_both_are_adapted(*arguments):
         assert adapted.acquire(timeout=5)
@@ -54,14 +54,15 @@ async def test_with_overlap_the_next_batch_is_adapted_while_one_runs(monkeypatch
         return run(*arguments)
 
     monkeypatch.setattr(
-        policy._plan, "inputs", lambda *a, **k: adapted.release() or inputs(*a, **k)
+        policy._pipeline, "inputs", lambda *a, **k: adapted.release() or inputs(*a, **k)
     )
     monkeypatch.setattr(policy._forward, "run", run_once_both_are_adapted)
-    batcher, seen = Batcher(policy, Limits(), ModelMetrics()), {"obs": np.ones((1, 4))}
+    dispatch, seen = Dispatch(Limits(max_batch_rows=1)), {"obs": np.ones((1, 4))}
+    dispatch.serve("m", policy)
+    route = dispatch.resolve("m", Terms(), "test")
     requests = [PredictRequest(new_episode_ids(1), np.zeros(1, np.int64), seen) for _ in range(2)]
-    assert [reply.faults for reply in await asyncio.gather(*map(batcher.predict, requests))] == [
-        []
-    ] * 2
+    replies = await asyncio.gather(*(dispatch.predict(route.id, r, None) for r in requests))
+    assert [reply.faults for reply in replies] == [[]] * 2
 
 
 def test_fp16_is_served_only_within_the_profiles_tolerance(tmp_path):

@@ -210,7 +210,9 @@ async def test_the_pool_of_a_model_that_is_no_longer_served_is_freed(tmp_path, r
     (folder := tmp_path / "arm").mkdir()
     bundle(folder, INSTRUCTION, CAMERA, BINS, vision=True)
     admin = Admin(Dispatch(Limits()), tmp_path, "cpu")
-    decoder = weakref.ref((await admin.load("m", "arm", replace=False)).backend.model.core.decoder)
+    decoder = weakref.ref(
+        (await admin.load("m", "arm", replace=False)).version.model.model.core.decoder
+    )
     await (admin.load("m", "arm", replace=True) if replace else admin.unload("m"))
     await asyncio.sleep(0)
     await asyncio.to_thread(until, lambda: decoder() is None, 10)

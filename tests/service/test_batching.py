@@ -1,16 +1,16 @@
-"""The batcher and the dispatch, with a model whose passes the test releases one by one."""
+"""The intake, the loop and the ledger, with a model whose passes the test releases one by one."""
 
 import asyncio
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from gymnasium.spaces import Discrete
 
 from motorpool import core
-from motorpool.core import MockModel, Playback, Prediction, PredictRequest, RowFault, Spaces
+from motorpool.core import MockModel, Prediction, PredictRequest, RowFault, Spaces
 from motorpool.core.model import as_error
+from motorpool.core.specs import Terms
 from motorpool.driver.spaces import to_specs
 from motorpool.engine import load_policy
 from motorpool.service.dispatch import Dispatch
@@ -27,7 +27,7 @@ class Gated(MockModel):
         self.passes, self.began, self.permits = [], asyncio.Event(), asyncio.Semaphore(0)
 
     async def predict_group(self, requests):
-        self.passes.append([len(request) for request in requests])
+        self.passes.append(sum(map(len, requests)))
         self.began.set()
         await self.permits.acquire()
         return await super().predict_group(requests)
@@ -45,8 +45,8 @@ def rows(count, step=0, episodes=None):
 class Service:
     def __init__(self, model=None, spaces=None, **limits):
         self.model, self.dispatch = model or Gated(), Dispatch(Limits(**limits))
-        self.dispatch.registry.register("m", self.model)
-        self.route, _ = self.dispatch.resolve("m", spaces or Spaces(), Playback())
+        self.dispatch.serve("m", self.model)
+        self.route = self.dispatch.resolve("m", Terms(spaces or Spaces()), "test").id
 
     async def submit(self, request, timeout_s=None):
         """Returns once the request is queued."""
@@ -69,7 +69,7 @@ async def test_a_lone_request_goes_at_once_and_those_behind_it_merge_up_to_the_l
     assert service.metric("queue_rows") == 16
     service.model.open()
     await asyncio.gather(*tasks)
-    assert service.model.passes == [[1], [3, 3, 3], [3, 3]]
+    assert service.model.passes == [1, 9, 6]
 
 
 async def test_thousands_of_lanes_and_a_single_robot_dont_starve_each_other():
@@ -81,7 +81,7 @@ async def test_thousands_of_lanes_and_a_single_robot_dont_starve_each_other():
     tasks.append(await service.submit(rows(1)))
     service.model.open()
     await asyncio.gather(*tasks)
-    assert service.model.passes == [[1], [1], [4096], [4096], [4096]]
+    assert service.model.passes == [1, 1, 4096, 4096, 4096]
 
 
 async def test_expired_and_cancelled_requests_never_reach_the_model():
@@ -95,7 +95,7 @@ async def test_expired_and_cancelled_requests_never_reach_the_model():
         await expiring
     service.model.open()
     await asyncio.gather(first, kept)
-    assert service.model.passes == [[1], [4]]
+    assert service.model.passes == [1, 4]
     for outcome, count in {"ok": 2, "cancelled": 1, "deadline_exceeded": 1}.items():
         assert service.metric("responses_total", model="m", outcome=outcome) == count
     assert service.metric("requests_total", model="m") == 4
@@ -135,7 +135,7 @@ async def test_idle_episodes_expire_and_then_their_route():
     ids = core.new_episode_ids(2)
     await (await service.submit(rows(2, 0, ids)))
     for step in (1, 2):
-        await service.dispatch.expire_idle()
+        service.dispatch.expire_idle()
         await (await service.submit(rows(1, step, ids[:1])))
     reply = await (
         await service.submit(PredictRequest(ids, np.array([3, 1]), rows(2).observations))
@@ -144,7 +144,7 @@ async def test_idle_episodes_expire_and_then_their_route():
         (1, core.EpisodeLostError)
     ]
     for _ in range(2):
-        await service.dispatch.expire_idle()
+        service.dispatch.expire_idle()
     assert service.metric("routes") == service.metric("live_episodes") == 0
 
 
@@ -185,39 +185,16 @@ async def test_a_reply_that_breaks_the_contract_is_a_backend_fault(reply):
         await (await service.submit(rows(2)))
 
 
-def test_only_one_of_many_threads_registers_an_alias():
-    registry = Dispatch(Limits()).registry
-    with ThreadPoolExecutor(8) as pool:
-        won = list(
-            pool.map(lambda n: registry.register_if_absent(f"m{n % 50}", MockModel()), range(400))
-        )
-    assert sorted(filter(None, won), key=lambda entry: entry.alias) == registry.entries()
-    assert len(registry.entries()) == 50
-
-
 @pytest.mark.usefixtures("no_collector")
 async def test_a_replaced_model_is_freed_once_its_last_episode_ends(models):
     service = Service(load_policy(models / "lstm.onnx"))
     old, running = weakref.ref(service.model), core.new_episode_ids(1)
     await (await service.submit(PredictRequest(running, np.array([0]), {"": np.zeros((1, 4))})))
     service.model = load_policy(models / "lstm2.onnx")
-    service.dispatch.replaced(service.dispatch.registry.register("m", service.model))
+    service.dispatch.serve("m", service.model)
     assert old() is not None
     await service.dispatch.reset(service.route, running)
     await asyncio.to_thread(until, lambda: old() is None, 2)
-
-
-@pytest.mark.parametrize("cancelled", [False, True])
-async def test_a_large_request_runs_at_once_and_others_merge_behind_it(cancelled):
-    service = Service()
-    large = await service.submit(rows(64))
-    behind = [await service.submit(rows(count)) for count in (1, 64)]
-    assert service.model.passes == [[64]]
-    if cancelled:
-        large.cancel()
-    service.model.open()
-    await asyncio.gather(*behind)
-    assert (service.model.passes, large.cancelled()) == ([[64], [1, 64]], cancelled)
 
 
 def test_a_models_error_of_several_lines_keeps_its_first_and_its_last():

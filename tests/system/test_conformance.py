@@ -2,15 +2,11 @@
 
 import pytest
 
-from motorpool.adapters.budget import EpisodeBudget
 from motorpool.adapters.spaces.matched import MatchedModel
 from motorpool.core import MockModel, Playback, Spaces
 from motorpool.core.conformance import CHECKS
 from motorpool.driver import connect_async
 from motorpool.engine import load_policy
-from motorpool.service.batcher import Batcher
-from motorpool.service.limits import Limits
-from motorpool.service.metrics import ModelMetrics
 
 from ..support import graphs
 from ..support.released import write_bundle
@@ -35,10 +31,6 @@ inputs.total = {shape = [2], state = "sum"}
 """
 
 
-def batcher(model):
-    return Batcher(model, Limits(max_batch_rows=3), ModelMetrics())
-
-
 MAKERS = {
     "mock": lambda models, folder: MockModel(chunk=3),
     "feed-forward": lambda models, folder: load_policy(models / "mlp.onnx"),
@@ -50,12 +42,8 @@ MAKERS = {
     "python bundle": lambda models, folder: load_policy(
         write_bundle(folder, "tests.support.toys:accumulator", ACCUMULATING)
     ),
-    "batcher": lambda models, folder: batcher(load_policy(models / "lstm.onnx")),
-    "route": lambda models, folder: MatchedModel(
+    "matched": lambda models, folder: MatchedModel(
         load_policy(models / "lstm.onnx"), Spaces(), Playback()
-    ),
-    "shared route": lambda models, folder: MatchedModel(
-        batcher(MockModel()), Spaces(), Playback(), shared=EpisodeBudget()
     ),
 }
 

@@ -3,7 +3,6 @@
 import asyncio
 import shutil
 import signal
-import socket
 import ssl
 from concurrent.futures import ThreadPoolExecutor
 
@@ -23,7 +22,7 @@ from ..support.graphs import Alone, original
 from ..support.processes import Server, motorpool
 from ..support.released import write_bundle
 from ..support.waiting import until
-from ..support.wire import http
+from ..support.wire import action, http, new_id, row
 
 SEEN = np.array([0.1, 0.2, 0.3, 0.4])
 ADMIN = {"MOTORPOOL_ADMIN_TOKEN": "admin-secret"}
@@ -64,19 +63,28 @@ def test_every_port_needs_a_token_but_health_does_not(guarded):
     assert http(guarded, "/v1/models", Authorization="Bearer first")[0] == 200
 
 
-def test_the_local_socket_needs_the_key_that_resolve_gives(guarded):
+def test_the_unix_sockets_take_stock_predicts_with_the_token_that_resolve_gives(guarded):
+    def bearer(token):
+        return [("authorization", f"Bearer {token}")]
+
     with grpc.insecure_channel(guarded.address) as channel:
-        metadata = [("authorization", "Bearer first")]
-        offer = (
-            PolicyServiceStub(channel)
-            .Resolve(pb.ResolveRequest(model="mock"), metadata=metadata)
-            .local_socket
-        )
-    for key, answer in ((offer.key, bytes(4)), (bytes(16), b""), (offer.key * 2, b"")):
-        with socket.socket(socket.AF_UNIX) as peer:
-            peer.connect(f"\0{offer.name}")
-            peer.sendall(len(key).to_bytes(4, "little") + key)
-            assert peer.recv(4) == answer
+        request = pb.ResolveRequest(model="mock")
+        route = PolicyServiceStub(channel).Resolve(request, metadata=bearer("first"))
+    assert not route.HasField("local_socket")  # Or a client of 0.1.0 would speak its own framing.
+    offer, message = route.unix_socket, row(route.route_id, new_id(), 0, SEEN)
+    for name in (offer.name, offer.shared_name):
+        with grpc.insecure_channel(f"unix-abstract:{name}") as channel:
+            stub = PolicyServiceStub(channel)
+            assert action(stub.Predict(message, metadata=bearer(offer.token))).shape == (4,)
+            with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
+                stub.Predict(message)
+            with pytest.raises(grpc.RpcError, match="UNIMPLEMENTED"):
+                stub.Resolve(request, metadata=bearer(offer.token))
+    with grpc.insecure_channel(guarded.address) as channel:
+        release = pb.ReleaseRequest(route_id=route.route_id)
+        with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
+            PolicyServiceStub(channel).Release(release, metadata=bearer(offer.token))
+        PolicyServiceStub(channel).Release(release, metadata=bearer("first"))
 
 
 def test_administration_needs_its_own_token_and_the_operators_folder(guarded, server, models):

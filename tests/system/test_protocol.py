@@ -10,11 +10,10 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 from motorpool.core import ErrorKind
 from motorpool.core.errors import ERROR_TYPES
-from motorpool.core.wire import codec
+from motorpool.core.wire import codec, framing
 from motorpool.protos import policy_pb2 as pb
 from motorpool.protos.policy_pb2_grpc import PolicyServiceStub
 from motorpool.service import metrics
-from motorpool.service.fronts import grpc_calls
 from motorpool.service.fronts import http as http_front
 
 from ..support.graphs import Alone, original
@@ -54,7 +53,9 @@ def alone(models):
 
 @pytest.mark.parametrize("kind", ErrorKind)
 def test_every_kind_of_error_has_every_mapping(kind):
-    assert (grpc_calls.STATUS[kind].name, http_front.STATUS[kind]) == STATUSES[kind.name]
+    assert (grpc.StatusCode[framing.STATUS[kind].name].name, http_front.STATUS[kind]) == STATUSES[
+        kind.name
+    ]
     assert (
         type(codec.decode_error(codec.encode_error(ERROR_TYPES[kind]("why")))) is ERROR_TYPES[kind]
     )

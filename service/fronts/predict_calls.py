@@ -1,0 +1,304 @@
+"""Predict and PredictStream, answered on the event loop from HTTP/2's own streams."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from ...core.columns import MAX_BYTES, Packed
+from ...core.errors import MotorpoolError, OverloadedError
+from ...core.model import Result
+from ...core.rows import PredictRequest
+from ...core.wire import codec, framing, http2
+from ...core.wire.fields import Buffer, varint
+from ...core.wire.framing import Compressed, FramingError
+from ...core.wire.shared import SharedMemory
+from ...core.wire.templates import RequestTemplate, reply_template, request_template
+from ..dispatch import Dispatch
+from ..loop import late
+from ..requests import Answers, Request
+from .predicts import submit_stream_message, submit_unary
+
+_HEAD = ((b":status", b"200"), framing.CONTENT_TYPE, (b"grpc-accept-encoding", b"gzip,deflate"))
+_LINGER_S = 1.0
+"""How long a client has to read the end of a call that it hasn't finished sending."""
+
+
+@dataclass
+class Peer:
+    """What one connection's calls share."""
+
+    dispatch: Dispatch
+    memory: SharedMemory | None = None
+    arriving_bytes: int = 0
+    """The size of the messages that have begun to come."""
+
+
+class Call(http2.Stream):
+    """As it is, it only ends: with `finish`. What the client still sends is dropped."""
+
+    _responded = _finished = _half_closed = False
+    _timer: asyncio.TimerHandle | None = None
+
+    def finish(self, error: MotorpoolError | None) -> None:
+        if self._finished:
+            return
+        if self._responded:
+            self.end(framing.trailers(error))
+        else:
+            self.respond([*_HEAD, *framing.trailers(error)], last=True)
+        self.linger(failed=error is not None)
+
+    def linger(self, *, failed: bool = False) -> None:
+        """Once its end has been written. The stream is reset if the client doesn't close it."""
+        self._stop()
+        if failed or not self._half_closed:
+            self._timer = asyncio.get_running_loop().call_later(_LINGER_S, self._give_up)
+        self.resume()
+        self.connection.flush()
+
+    def on_closed(self, code: int | None) -> None:
+        self._stop()
+
+    def _stop(self) -> None:
+        self._finished = True
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+
+    def _give_up(self) -> None:
+        self.reset(http2.CANCEL if self.unsent_bytes() else http2.NO_ERROR)
+        self.connection.flush()
+
+
+class Refusal(Call):
+    def __init__(self, error: MotorpoolError) -> None:
+        self._error = error.with_traceback(None)
+
+    def on_headers(self, headers: http2.Headers, *, last: bool) -> None:
+        self.finish(self._error)
+
+
+class _PredictCall(Call):
+    def __init__(self, peer: Peer, headers: dict[bytes, bytes]) -> None:
+        """Raises MotorpoolError."""
+        self._peer, self._dispatch = peer, peer.dispatch
+        self._max_bytes = peer.dispatch.limits.max_message_bytes
+        self._reader, self._arriving = framing.MessageReader(max_bytes=self._max_bytes), 0
+        self._encoding = headers.get(b"grpc-encoding", b"identity")
+        self._requests: Sequence[Request] = ()
+        self._deadline = None
+        if (timeout := headers.get(b"grpc-timeout")) is not None:
+            timeout_s = framing.parse_timeout(timeout)
+            self._deadline = time.monotonic() + timeout_s
+            # The intake goes first where it has the request, since it counts it as expired.
+            loop = asyncio.get_running_loop()
+            self._timer = loop.call_later(timeout_s + 0.003, self.finish, late(timeout_s))
+
+    def on_headers(self, headers: http2.Headers, *, last: bool) -> None:
+        if last:
+            self.on_end(())
+
+    def _next_message(self, data: bytes) -> Buffer | Compressed | None:
+        """Raises MotorpoolError."""
+        message = self._reader.read(data)
+        if (arriving := self._reader.expected_bytes) != self._arriving:
+            self._peer.arriving_bytes += arriving - self._arriving
+            self._arriving, limit = arriving, self._dispatch.limits.max_queue_bytes
+            if arriving and self._peer.arriving_bytes > max(limit, arriving):
+                why = f"more is arriving on this connection than max-queue-bytes, {limit:,}"
+                raise OverloadedError(why, 100)
+        return message
+
+    def _take(self, message: Buffer | Compressed) -> None:
+        if isinstance(message, Compressed):  # A few kilobytes can take a second to expand.
+            work = partial(framing.decompress, message, self._encoding, max_bytes=self._max_bytes)
+            asyncio.get_running_loop().run_in_executor(None, work).add_done_callback(self._expanded)
+            return
+        if self._peer.memory is not None:
+            self._peer.memory.rewind()
+        try:
+            self._submit(message)
+        except MotorpoolError as error:
+            self._refuse(error)
+
+    def _expanded(self, message: asyncio.Future[bytes]) -> None:
+        if isinstance(error := message.exception(), MotorpoolError):
+            self._refuse(error)
+        elif not self._finished:
+            self._take(message.result())
+
+    def _submit(self, message: Buffer) -> None:
+        raise NotImplementedError
+
+    def _refuse(self, error: MotorpoolError) -> None:
+        self.finish(self._dispatch.refused(error))
+
+    def _stop(self) -> None:
+        super()._stop()
+        requests, self._requests = self._requests, ()
+        for request in requests:
+            request.cancel()
+        self._peer.arriving_bytes -= self._arriving
+        self._reader, self._arriving = framing.MessageReader(max_bytes=0), 0
+
+
+class Predict(_PredictCall):
+    _message: Buffer | Compressed | None = None
+
+    def on_data(self, data: bytes) -> None:
+        if self._finished or not data:
+            return
+        try:
+            first = self._message is None
+            self._message = self._next_message(data) if first else self._message
+            if not first or (self._message is not None and self._reader):
+                raise FramingError("Predict takes one message", framing.Status.UNIMPLEMENTED)
+        except MotorpoolError as error:
+            self._refuse(error)
+
+    def on_end(self, trailers: http2.Headers) -> None:
+        self._half_closed, message, self._message = True, self._message, None
+        if self._finished:
+            return
+        if message is None:
+            self._refuse(FramingError("the call ended before its message was whole"))
+        else:
+            self._take(message)
+
+    def _submit(self, message: Buffer) -> None:
+        timeout_s = self._deadline and self._deadline - time.monotonic()
+        requests = submit_unary(self._dispatch, message, self._peer.memory, timeout_s, self._reply)
+        self._requests = () if self._finished else requests
+
+    def _reply(self, reply: bytes | MotorpoolError) -> None:
+        if isinstance(reply, bytes):
+            self._responded = True
+            self.respond(_HEAD)
+            self.write(framing.framed(reply))
+        self.finish(None if isinstance(reply, bytes) else reply)
+
+
+class PredictStream(_PredictCall):
+    """It is `paused` from a message's arrival until the reply has gone, so a client that sends
+    without reading is held back by flow control.
+    """
+
+    _template: RequestTemplate | None = None
+    _answered = True
+
+    def on_headers(self, headers: http2.Headers, *, last: bool) -> None:
+        self._responded = True
+        self.respond(_HEAD)
+        super().on_headers(headers, last=last)
+
+    def on_data(self, data: bytes) -> None:
+        if self._finished:
+            return
+        if not self.paused and self.unsent_bytes():
+            self.paused = True
+            self.watch_drain()
+        if self.paused:
+            self._reader.hold(data)
+        else:
+            self._read(data)
+
+    def on_end(self, trailers: http2.Headers) -> None:
+        self._half_closed = True
+        if not self.paused:
+            self._read(b"")
+
+    def on_drained(self) -> None:
+        # On the loop's next turn, so that a client that sent many messages doesn't hold it.
+        asyncio.get_running_loop().call_soon(self._read_held)
+
+    def reply(self, message: bytes) -> None:
+        """The connection must be flushed."""
+        self._requests, self._answered = (), True
+        self.write(framing.framed(message))
+        if self._half_closed or self._reader:
+            self.watch_drain()
+        else:
+            self.resume()
+
+    def send(self, message: bytes) -> None:
+        self.reply(message)
+        self.connection.flush()
+
+    def _read_held(self) -> None:
+        self._read(b"")
+        if not self.paused or self._finished or self._reader.expected_bytes:
+            self.resume()
+        self.connection.flush()
+
+    def _read(self, data: bytes) -> None:
+        if self._finished:
+            return
+        try:
+            message = self._next_message(data)
+            if message is None and self._half_closed and self._reader:
+                raise FramingError("the call ended before its message was whole")
+        except MotorpoolError as error:
+            self._refuse(error)
+            return
+        self.paused = message is not None
+        if message is not None:
+            self._take(message)
+        elif self._half_closed:
+            self.finish(None)
+
+    def _submit(self, message: Buffer) -> None:
+        if (template := self._template) and (slots := template.read(message)):
+            self._requests = (request := _Templated(self, template, slots[1:]),)
+            self._dispatch.submit(slots[0].decode(errors="replace"), request)
+            return
+        self._answered = False
+        parsed, requests = submit_stream_message(
+            self._dispatch, message, self._peer.memory, self.send
+        )
+        self._requests = () if self._answered else requests
+        if len(parsed.requests) == len(requests) == 1 and len(message) <= 2 * MAX_BYTES:
+            route_id, packed = parsed.requests[0].route_id.encode(), requests[0].packed()
+            if route_id and packed:
+                self._template = request_template(packed.layout, len(route_id), parsed.timeout_ms)
+
+
+class _Templated(Request):
+    """One that has the form of its stream's last. Its batch decodes it."""
+
+    def __init__(
+        self, stream: PredictStream, template: RequestTemplate, columns: Sequence[bytes]
+    ) -> None:
+        super().__init__(columns[0], template.layout.num_bytes, template.timeout_s)
+        self.stream, self._packed = stream, Packed(template.layout, columns)
+
+    def rows(self) -> PredictRequest:
+        return self._packed.layout.merge([self._packed.columns])
+
+    def packed(self) -> Packed:
+        return self._packed
+
+    def answer(self, result: Result) -> None:
+        self.stream.send(codec.encode_results([result]))
+
+    @classmethod
+    def answer_all(cls, requests: "Sequence[tuple[int, Any]]", answers: Answers) -> None:
+        actions, faults, (_, adapt_s, forward_s, batch_rows), *_ = answers.prediction
+        template = reply_template(actions, answers.usage, answers.version, batch_rows)
+        if template is None or faults:
+            super().answer_all(requests, answers)
+            return
+        columns = [*zip([v.tobytes() for v in actions.values()], template.sizes, strict=True)]
+        shared, connection = (adapt_s, forward_s, varint(batch_rows)), None
+        for index, request in requests:
+            own = [data[index * size : (index + 1) * size] for data, size in columns]
+            queue_s = max(answers.queued_until - request.arrived, 0.0)
+            # Replies on one connection go out in one write.
+            if connection is not None and connection is not request.stream.connection:
+                connection.flush()
+            connection = request.stream.connection
+            request.stream.reply(template.write((*own, queue_s, *shared)))
+        if connection is not None:
+            connection.flush()
