@@ -15,7 +15,7 @@ PILLOW = Side("Pillow's resize alone, on one thread", None, "pillow")
 
 def run() -> Iterator[Results | Figure]:
     ours = field.motorpool(blocking=True)
-    sides = [*ours, field.OPENPI, field.RLMESH, field.BARE_GRPC]
+    sides = [*ours, field.OPENPI, field.RLMESH]
     yield (results := contest("three cameras", sides, Load(model=models.cameras()), P50))
     yield from results.compare(ours, [field.OPENPI], at_most=1 / 3)
 

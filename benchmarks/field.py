@@ -4,7 +4,6 @@ from typing import Any
 
 from .running import Side
 
-BARE_GRPC = Side("bare grpc.aio", "bare_grpc", "bare_grpc")
 OPENPI = Side("openpi", "openpi", "openpi", [{}, {"uvloop": True}])
 RLMESH = Side("RLMesh", "rlmesh", "rlmesh")
 

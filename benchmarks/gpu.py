@@ -31,9 +31,7 @@ def run() -> Iterator[Results | Figure]:
     ours = [
         Side(f"motorpool, {DEVICE}{o}", "ours", "ours", [{"device": DEVICE + o}]) for o in OPTIONS
     ]
-    each = Side(
-        "a run for each request", "bare_grpc", "bare_grpc", [{"device": DEVICE, "alone": True}]
-    )
+    each = Side("a run for each request", "unbatched", "unbatched", [{"device": DEVICE}])
     load = Load(model=models.go1(), clients=256 if real else 4)
     title = f"{load.clients} one-robot clients, on {where}"
     yield (results := contest(title, [*ours, each], load, turns=3))

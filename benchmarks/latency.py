@@ -13,7 +13,7 @@ TRITON = Side("Triton", "triton", "triton", [{}, {"blocking": True}])
 
 def run() -> Iterator[Results | Figure]:
     ours = field.motorpool(blocking=True)
-    sides = [*ours, field.RLMESH, TRITON, field.BARE_GRPC]
+    sides = [*ours, field.RLMESH, TRITON]
     yield (results := contest("one robot", sides, Load(model=models.go1()), P50))
     for metric in (P50, P99):
         yield from results.compare(ours, [field.RLMESH], metric=metric, at_most=1)

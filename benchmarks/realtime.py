@@ -42,7 +42,7 @@ def run() -> Iterator[Results | Figure]:
     ours, peers = field.motorpool(), [field.RLMESH_FOR_MANY, field.TRITON_FOR_MANY]
     results = contest(
         "robots at 50 Hz",
-        [*ours, *peers, field.BARE_GRPC],
+        [*ours, *peers],
         Load(model=models.go1(), clients=48, period_s=PERIOD_S, duration_s=1.2),
         ROBOTS,
         turns=3,

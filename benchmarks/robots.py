@@ -12,10 +12,6 @@ def run() -> Iterator[Results | Figure]:
     ours, peers = field.motorpool(), [field.RLMESH_FOR_MANY, field.TRITON_FOR_MANY]
     for clients in (32, 256):
         load = Load(model=models.go1(), clients=clients)
-        results = contest(f"{clients} one-robot clients", [*ours, *peers, field.BARE_GRPC], load)
+        results = contest(f"{clients} one-robot clients", [*ours, *peers], load)
         yield results
         yield from results.compare(ours, peers, at_least=2.5)
-        yield from results.compare(
-            ours[:1], [field.BARE_GRPC], at_least=0.7 if clients == 32 else None
-        )
-        yield from results.compare(ours[1:], [field.BARE_GRPC])

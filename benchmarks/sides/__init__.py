@@ -14,6 +14,12 @@ from typing import Any
 import numpy as np
 
 TOKEN = "benchmark"
+CHANNEL_OPTIONS = (
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.enable_retries", 0),
+    ("grpc.enable_http_proxy", 0),
+)
+"""For grpcio's clients. Without the first, a process's channels would share one connection."""
 
 Observation = np.ndarray | dict[str, np.ndarray]
 Act = Callable[[Observation], Any]

@@ -23,8 +23,7 @@ import numpy as np
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from ..forward import STATE, session
-from . import Act, AsyncAct, Job
-from .bare_grpc import CHANNEL_OPTIONS
+from . import CHANNEL_OPTIONS, Act, AsyncAct, Job
 
 _PACKAGES = Path(sysconfig.get_path("purelib"))
 _SERVER = _PACKAGES / "pytriton" / "tritonserver"
