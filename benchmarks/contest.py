@@ -78,8 +78,12 @@ class Results:
         metric: Metric | None = None,
         at_least: float | None = None,
         at_most: float | None = None,
+        judged: Side | None = None,
     ) -> Iterator[Figure]:
-        """Each of ours against the best reference, as the median of the turns' ratios."""
+        """Each of ours against the best reference, as the median of the turns' ratios.
+
+        The target is for all of ours, or only for `judged`.
+        """
         metric = metric or self.metric
         values = {e.side.name: [*map(metric.of, e.turns)] for e in self.entries if not e.failure}
         rivals = [side.name for side in references if side.name in values]
@@ -89,13 +93,13 @@ class Results:
         which = f"{best} (the best of {len(rivals)})" if len(references) > 1 else best
         for name in (side.name for side in ours if side.name in values):
             ratios = [a / b for a, b in zip(values[name], values[best], strict=True)]
+            target = (at_least, at_most) if judged is None or judged.name == name else ()
             yield Figure(
                 f"{self.title}: {name}, of {which}",
                 statistics.median(ratios),
                 "{:.0%}",
                 f"{spread(values[name])} against {spread(values[best])} {metric.unit}",
-                at_least,
-                at_most,
+                *target,
             )
 
     def __str__(self) -> str:

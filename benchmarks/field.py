@@ -25,16 +25,16 @@ TRITON_FOR_MANY = Side(
 
 def released(**settings: Any) -> tuple[Side, Side]:
     """Version 0.1.0, with its own client and server, on the same two transports."""
-    default, grpc = (
+    default, tcp = (
         Side(side.name.replace("motorpool", "0.1.0"), "released", "released", side.settings)
         for side in motorpool(**settings)
     )
-    return default, grpc
+    return default, tcp
 
 
 def motorpool(**settings: Any) -> tuple[Side, Side]:
     """With its default transport, and with the one that a client on another machine gets."""
     return (
         Side("motorpool (default, Unix socket)", "ours", "ours", [settings]),
-        Side('motorpool (transport="grpc")', "ours", "ours", [settings | {"transport": "grpc"}]),
+        Side("motorpool over TCP", "ours", "ours", [settings | {"transport": "grpc"}]),
     )

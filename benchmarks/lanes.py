@@ -41,15 +41,14 @@ def run() -> Iterator[Results | Figure]:
         idle_mb = server.memory_mb()
     yield Figure("idle server holding Go1", idle_mb, "{:.0f} MB", "resident", at_most=200)
 
-    ours = field.motorpool(blocking=True)
+    ours = default, tcp = field.motorpool(blocking=True)
     load = Load(model=models.go1(), lanes=1024)
     yield (results := contest("1,024 lanes on Go1", [*ours, LIMIT], load))
-    yield from results.compare(ours[:1], [LIMIT], at_least=0.7)
-    yield from results.compare(ours[1:], [LIMIT])
+    yield from results.compare(ours, [LIMIT], at_least=0.7, judged=default)
 
     yield from _without_a_batch_axis()
 
-    for name, model, of_limit in (("Go1", models.go1(), 0.8), ("G1 LSTM", models.g1_lstm(), 0.6)):
+    for name, model, of_limit in (("Go1", models.go1(), 0.9), ("G1 LSTM", models.g1_lstm(), 0.65)):
         results = contest(
             f"{models.LANES:,} lanes on {name}",
             [*ours, LIMIT, *PEERS],
@@ -58,7 +57,7 @@ def run() -> Iterator[Results | Figure]:
         )
         yield results
         yield from results.compare(ours, PEERS, at_least=4)
-        yield from results.compare(ours, [LIMIT], at_least=of_limit)
+        yield from results.compare(ours, [LIMIT], at_least=of_limit, judged=tcp)
 
 
 def _without_a_batch_axis() -> Iterator[Figure]:

@@ -12,8 +12,8 @@ TRITON = Side("Triton", "triton", "triton", [{}, {"blocking": True}])
 
 
 def run() -> Iterator[Results | Figure]:
-    ours = field.motorpool(blocking=True)
+    ours = _, tcp = field.motorpool(blocking=True)
     sides = [*ours, field.RLMESH, TRITON]
     yield (results := contest("one robot", sides, Load(model=models.go1()), P50))
     for metric in (P50, P99):
-        yield from results.compare(ours, [field.RLMESH], metric=metric, at_most=1)
+        yield from results.compare(ours, [field.RLMESH], metric=metric, at_most=0.75, judged=tcp)

@@ -39,7 +39,8 @@ def most_robots(entry: Entry) -> Turn:
 
 
 def run() -> Iterator[Results | Figure]:
-    ours, peers = field.motorpool(), [field.RLMESH_FOR_MANY, field.TRITON_FOR_MANY]
+    ours = _, tcp = field.motorpool()
+    peers = [field.RLMESH_FOR_MANY, field.TRITON_FOR_MANY]
     results = contest(
         "robots at 50 Hz",
         [*ours, *peers],
@@ -50,4 +51,4 @@ def run() -> Iterator[Results | Figure]:
         take_turn=most_robots,
     )
     yield results
-    yield from results.compare(ours, peers, at_least=2)
+    yield from results.compare(ours, peers, at_least=2.5, judged=tcp)

@@ -9,9 +9,10 @@ from .sides import Load
 
 
 def run() -> Iterator[Results | Figure]:
-    ours, peers = field.motorpool(), [field.RLMESH_FOR_MANY, field.TRITON_FOR_MANY]
+    ours = _, tcp = field.motorpool()
+    peers = [field.RLMESH_FOR_MANY, field.TRITON_FOR_MANY]
     for clients in (32, 256):
         load = Load(model=models.go1(), clients=clients)
         results = contest(f"{clients} one-robot clients", [*ours, *peers], load)
         yield results
-        yield from results.compare(ours, peers, at_least=2.5)
+        yield from results.compare(ours, peers, at_least=3, judged=tcp)

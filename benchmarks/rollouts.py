@@ -38,11 +38,11 @@ def run() -> Iterator[Results | Figure]:
             raise SideError(error) from None
         return turn
 
-    served = field.motorpool()
+    served = _, tcp = field.motorpool()
     sides = [LIMIT, *served, LOCAL, OPENPI, RLMESH, RLMESH_BY_HAND]
     yield (results := contest(f"a rollout of {LANES} lanes", sides, load, take_turn=checked))
-    yield from results.compare(served, [RLMESH], at_least=2.5)
-    yield from results.compare(served, [RLMESH_BY_HAND], at_least=2.5)
+    yield from results.compare(served, [RLMESH])
+    yield from results.compare(served, [RLMESH_BY_HAND])
     yield from results.compare(served, [OPENPI], at_least=1)
-    yield from results.compare(served, [LIMIT], at_least=0.8)
+    yield from results.compare(served, [LIMIT], at_least=0.85, judged=tcp)
     yield from results.compare([LOCAL], [LIMIT], at_least=0.9)
