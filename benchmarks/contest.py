@@ -36,11 +36,15 @@ class Metric:
 RATE = Metric("rows/s", lambda turn: turn.rows_per_s)
 P50 = Metric("µs at p50", lambda turn: turn.p50_s * 1e6, lower_is_better=True)
 P99 = Metric("µs at p99", lambda turn: turn.p99_s * 1e6, lower_is_better=True)
+SERVER_CPU = Metric(
+    "µs of server CPU a request", lambda turn: turn.request_cpu_s * 1e6, lower_is_better=True
+)
 
 _COLUMNS: dict[str, tuple[str, str, float]] = {
     "p50 µs": ("p50_s", "{:,.0f}", 1e6),
     "p99 µs": ("p99_s", "{:,.0f}", 1e6),
     "server CPU": ("server_cores", "{:.0%}", 1),
+    "server µs/request": ("request_cpu_s", "{:,.0f}", 1e6),
     "server MB": ("server_mb", "{:.0f}", 1),
     "client CPU": ("client_cores", "{:.0%}", 1),
 }

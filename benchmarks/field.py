@@ -1,5 +1,6 @@
 """The sides that several rows share."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from .running import Side
@@ -7,7 +8,9 @@ from .running import Side
 OPENPI = Side("openpi", "openpi", "openpi", [{}, {"uvloop": True}])
 RLMESH = Side("RLMesh", "rlmesh", "rlmesh")
 
-RLMESH_FOR_MANY = Side("RLMesh", "rlmesh", "rlmesh", [{}, {"processes": 2}])
+PROCESSES = ({}, {"processes": 2})
+"""Many clients may be in one process or two."""
+RLMESH_FOR_MANY = Side("RLMesh", "rlmesh", "rlmesh", PROCESSES)
 TRITON_FOR_MANY = Side(
     "Triton",
     "triton",
@@ -32,9 +35,10 @@ def released(**settings: Any) -> tuple[Side, Side]:
     return default, tcp
 
 
-def motorpool(**settings: Any) -> tuple[Side, Side]:
+def motorpool(choices: Sequence[dict[str, Any]] = ({},), **settings: Any) -> tuple[Side, Side]:
     """With its default transport, and with the one that a client on another machine gets."""
+    ways = [settings | choice for choice in choices]
     return (
-        Side("motorpool (default, Unix socket)", "ours", "ours", [settings]),
-        Side("motorpool over TCP", "ours", "ours", [settings | {"transport": "grpc"}]),
+        Side("motorpool (default, Unix socket)", "ours", "ours", ways),
+        Side("motorpool over TCP", "ours", "ours", [way | {"transport": "grpc"} for way in ways]),
     )

@@ -39,7 +39,7 @@ def most_robots(entry: Entry) -> Turn:
 
 
 def run() -> Iterator[Results | Figure]:
-    ours = _, tcp = field.motorpool()
+    ours = _, tcp = field.motorpool(field.PROCESSES)
     peers = [field.RLMESH_FOR_MANY, field.TRITON_FOR_MANY]
     results = contest(
         "robots at 50 Hz",

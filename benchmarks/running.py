@@ -67,6 +67,8 @@ class Turn:
     p50_s: float | None
     p99_s: float | None
     server_cores: float | None
+    request_cpu_s: float | None
+    """The server's CPU time for each request."""
     server_mb: float | None
     """Resident, summed over its processes."""
     client_cores: float | None
@@ -189,12 +191,17 @@ class Running(contextlib.ExitStack):
         latencies_s = np.concatenate([o.latencies_s for o in outcomes])
         p50_s, p99_s = np.percentile(latencies_s, [50, 99]) if latencies_s.size else (None, None)
         busy_s = elapsed_s if load.env else wall_s  # The server idles while a rollout starts up.
+        rows_per_s = sum(o.rows for o in outcomes) / elapsed_s
+        server_cores = server_s / busy_s if self._server else None
+        requests_per_s = rows_per_s / (load.lanes or 1)
         return Turn(
             clients=load.clients,
-            rows_per_s=sum(o.rows for o in outcomes) / elapsed_s,
+            rows_per_s=rows_per_s,
             p50_s=p50_s,
             p99_s=p99_s,
-            server_cores=server_s / busy_s if self._server else None,
+            server_cores=server_cores,
+            # A rollout may split its lanes between requests.
+            request_cpu_s=server_cores / requests_per_s if self._server and not load.env else None,
             server_mb=server_mb if self._server else None,
             client_cores=None if load.env else client_s / busy_s,
             returns=[value for o in outcomes for value in o.returns or ()],
