@@ -28,7 +28,10 @@ def check_close(got: Any, expected: Any, what: str, *, tolerance: float = 1e-4) 
 
 @functools.cache
 class Answers:
-    """Arrays of [CYCLE, lanes, ...]. Each robot and each lane has observations of its own."""
+    """Arrays of [steps, lanes, ...]. Each robot and each lane has observations of its own.
+
+    There are CYCLE steps of observations, and actions for those or for a whole episode.
+    """
 
     def __init__(self, model: Model) -> None:
         with np.load(model.answers) as arrays:
@@ -45,10 +48,11 @@ class Answers:
         return [keys.get("obs", keys) for keys in maps]
 
     def check(self, client: int, lanes: int | None, step: int, actions: Any) -> None:
-        """Past the first cycle, a recurrent model's are checked by replaying a few lanes."""
+        """Past the stored actions, a recurrent model's are checked by replaying a few lanes."""
         rows = self._rows(client, lanes)
-        if step < CYCLE or not zero_state(self._session, 1):
-            check_close(actions, self._actions[step % CYCLE, rows], f"step {step}")
+        stored = len(self._actions)
+        if step < stored or not zero_state(self._session, 1):
+            check_close(actions, self._actions[step % stored, rows], f"step {step}")
             return
         observations = self._observations["obs"][:, rows]
         for lane in np.linspace(0, lanes - 1, _REPLAYED_LANES, dtype=int):

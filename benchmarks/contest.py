@@ -130,13 +130,12 @@ def contest(
     metric: Metric = RATE,
     *,
     turns: int = 5,
-    peers_load: Load | None = None,
     audition: Metric | None = None,
     take_turn: Callable[[Entry], Turn] = Entry.run,
 ) -> Results:
     """Settings are chosen by `audition`, or else `metric`. A side that fails says why."""
     entries = [
-        Entry(side, _timed((side.is_peer and peers_load) or load))
+        Entry(side, _timed(side.load or load))
         for side in sides
         if OPTIONS.peers or not side.is_peer
     ]

@@ -3,6 +3,7 @@
 A peer gets the file as it was released, and loops over the rows. The limit gets it rebatched.
 """
 
+import dataclasses
 import functools
 import time
 from collections.abc import Iterator
@@ -49,14 +50,13 @@ def run() -> Iterator[Results | Figure]:
     yield from _without_a_batch_axis()
 
     for name, model, of_limit in (("Go1", models.go1(), 0.9), ("G1 LSTM", models.g1_lstm(), 0.65)):
-        results = contest(
-            f"{models.LANES:,} lanes on {name}",
-            [*ours, LIMIT, *PEERS],
-            Load(model=model, lanes=models.LANES, duration_s=0.6),
-            peers_load=Load(model=models.as_released(model), lanes=models.LANES, duration_s=0.6),
+        load = Load(model=model, lanes=models.LANES, duration_s=0.6)
+        as_released = dataclasses.replace(load, model=models.as_released(model))
+        peers = [dataclasses.replace(peer, load=as_released) for peer in PEERS]
+        yield (
+            results := contest(f"{models.LANES:,} lanes on {name}", [*ours, LIMIT, *peers], load)
         )
-        yield results
-        yield from results.compare(ours, PEERS, at_least=4)
+        yield from results.compare(ours, peers, at_least=4)
         yield from results.compare(ours, [LIMIT], at_least=of_limit, judged=tcp)
 
 

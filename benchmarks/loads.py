@@ -60,12 +60,17 @@ class _Client:
         self.index, self._stack = index, contextlib.AsyncExitStack()
 
     async def open(self, side: ModuleType, job: Job) -> None:
-        if _blocks(side, job):
+        self._sleep, self._last_step = asyncio.sleep, None
+        if steps := job.load.episode_steps:
+            self._begin = await self._stack.enter_async_context(side.episodes(job))
+            self._act = await self._begin()
+            # First episodes differ in length, so that the robots' restarts are evenly spread.
+            self._last_step = CYCLE - 1 + (steps - CYCLE) * self.index // job.load.clients
+        elif _blocks(side, job):
             self._act = _awaitable(self._stack.enter_context(side.connect(job)))
             self._sleep = _awaitable(time.sleep)
         else:
             self._act = await self._stack.enter_async_context(side.connect_async(job))
-            self._sleep = asyncio.sleep
         answers = Answers(job.load.model)
         self._observations = answers.observations(self.index, job.load.lanes)
         for step, observation in enumerate(self._observations):
@@ -81,7 +86,11 @@ class _Client:
             if now < due:
                 await self._sleep(due - now)
                 now = time.monotonic()
-            self.step += 1
+            if self.step == self._last_step:
+                self._act = await self._begin()
+                self.step, self._last_step = 0, load.episode_steps - 1
+            else:
+                self.step += 1
             self.actions = await self._act(self._observations[self.step % CYCLE])
             if now >= timed_from:
                 self.answered.append(time.monotonic())

@@ -2,11 +2,14 @@
 
 import dataclasses
 import functools
+import json
 import tempfile
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 import onnx
+from scipy.spatial.transform import Rotation
 
 from tests.support import released
 
@@ -15,6 +18,10 @@ from .forward import STATE, alone, session
 from .sides import Model
 
 LANES = 4096
+ROBOTS, EPISODE_STEPS = 256, 100
+"""Of the models that have answers for whole episodes."""
+
+_Step = dict[str, np.ndarray]
 
 _scratch = tempfile.TemporaryDirectory()
 _FOLDER = Path(_scratch.name)
@@ -61,6 +68,45 @@ def g1_lstm() -> Model:
     return _with_answers(_rebatched("unitree_g1_lstm"), LANES)
 
 
+def g1_lstm_episodes() -> Model:
+    return _with_answers(_rebatched("unitree_g1_lstm"), ROBOTS, EPISODE_STEPS)
+
+
+@functools.cache
+def isaaclab_g1_episodes() -> Model:
+    """The bundle. Its answers come from the bare file, with the bundle's adapters written out."""
+    file = released.model("isaaclab_g1_velocity")
+    robot, reference = json.loads(file.with_name("robot.json").read_text()), session(str(file))
+    order, pose = robot["joint_ids"], np.array(robot["default_joint_pos"])
+
+    def play(episode: Iterable[_Step]) -> Iterator[np.ndarray]:
+        history, action = [], np.zeros(len(order))
+        for seen in episode:
+            base = Rotation.from_quat(seen["base/quaternion"], scalar_first=True)
+            terms = (
+                0.2 * seen["base/angular_velocity"],
+                base.apply([0, 0, -1], inverse=True),
+                seen["command"],
+                seen["joints/position"][order] - pose,
+                0.05 * seen["joints/velocity"][order],
+                action,
+            )
+            history = [*history[1:], terms] if history else [terms] * 5
+            row = [values for term in zip(*history, strict=True) for values in term]
+            (action,) = alone(reference, [{"obs": np.concatenate(row, dtype=np.float32)}])
+            yield (pose + 0.25 * action)[np.argsort(order)]
+
+    sizes = {"base/angular_velocity": 3, "base/quaternion": 4, "command": 3}
+    sizes |= {"joints/position": len(order), "joints/velocity": len(order)}
+    rng = np.random.default_rng(0)
+    seen = {k: rng.standard_normal((CYCLE, ROBOTS, n), np.float32) for k, n in sizes.items()}
+    seen["base/quaternion"] /= np.linalg.norm(seen["base/quaternion"], axis=-1, keepdims=True)
+    model = Model(
+        released=str(released.isaaclab_g1_bundle(_FOLDER / "isaaclab_g1")), given=str(file)
+    )
+    return _played(model, seen, play, EPISODE_STEPS)
+
+
 def cheetah() -> Model:
     return _rebatched("sb3_sac_halfcheetah")
 
@@ -86,7 +132,7 @@ def _rebatched(name: str) -> Model:
 
 
 @functools.cache
-def _with_answers(model: Model, lanes: int) -> Model:
+def _with_answers(model: Model, lanes: int, steps: int = CYCLE) -> Model:
     rng, reference, observations = np.random.default_rng(0), session(model.released), {}
     for port in reference.get_inputs():
         shape = (CYCLE, lanes, *port.shape[1:])
@@ -94,11 +140,24 @@ def _with_answers(model: Model, lanes: int) -> Model:
             observations[port.name] = rng.integers(256, size=shape, dtype=np.uint8)
         elif port.name not in STATE:
             observations[port.name] = rng.standard_normal(shape, np.float32)
+    return _played(model, observations, functools.partial(alone, reference), steps)
 
-    def play(lane: int) -> list[np.ndarray]:
-        episode = ({k: v[step, lane] for k, v in observations.items()} for step in range(CYCLE))
-        return list(alone(reference, episode))
 
-    actions = np.stack([play(lane) for lane in range(lanes)], axis=1)
-    np.savez(path := Path(model.given).with_suffix(".npz"), actions=actions, **observations)
-    return dataclasses.replace(model, answers=str(path))
+def _played(
+    model: Model,
+    observations: dict[str, np.ndarray],
+    play: Callable[[Iterable[_Step]], Iterator[np.ndarray]],
+    steps: int,
+) -> Model:
+    """Plays each lane of the [CYCLE, lanes, ...] observations alone, and stores the answers."""
+
+    def episode(lane: int) -> Iterator[_Step]:
+        return (
+            {k: v[step % CYCLE, lane] for k, v in observations.items()} for step in range(steps)
+        )
+
+    lanes = next(iter(observations.values())).shape[1]
+    actions = np.stack([list(play(episode(lane))) for lane in range(lanes)], axis=1)
+    with tempfile.NamedTemporaryFile(suffix=".npz", dir=_FOLDER, delete=False) as file:
+        np.savez(file, actions=actions, **observations)
+    return dataclasses.replace(model, answers=file.name)

@@ -54,6 +54,8 @@ class Side:
     - `processes`: how many the clients are spread over
     - `blocking`: a thread for each client, though there is an asyncio one
     """
+    load: Load | None = None
+    """In place of the one that the other sides of its contest get."""
 
     @property
     def is_peer(self) -> bool:

@@ -4,6 +4,8 @@ A module has some of these, and each takes a `Job`:
 
 - `serve`, which listens at the job's address until the process is ended.
 - `connect` and `connect_async`, context managers that give one client's `act`.
+- `episodes`, for loads with `episode_steps`. It is as `connect_async`, but gives a function that
+  ends the client's episode, if it has one, and returns the `act` of a new one.
 - `rollout`, where the side has a loop of its own for running envs.
 """
 
@@ -44,6 +46,8 @@ class Load:
     """Rows in each client's requests. With None, a client is one robot and has no such axis."""
     period_s: float | None = None
     """Between a client's ticks. With None, it asks again as soon as it is answered."""
+    episode_steps: int | None = None
+    """Each robot begins a new episode this often, at its own phase. With None, it never does."""
     env: str | None = None
     """Observations come from one episode of this env in each lane, not from the model's answers."""
     warm_up_s: float = 0.2

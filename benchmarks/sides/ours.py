@@ -3,7 +3,7 @@
 import contextlib
 import json
 import tempfile
-from collections.abc import AsyncGenerator, Callable, Generator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,20 @@ async def connect_async(job: Job) -> AsyncGenerator[AsyncAct]:
         _begin(policy, job) as running,
     ):
         yield running.act
+
+
+@contextlib.asynccontextmanager
+async def episodes(job: Job) -> AsyncGenerator[Callable[[], Awaitable[AsyncAct]]]:
+    async with (
+        driver.connect_async(job.address, **_options(job)) as policy,
+        contextlib.AsyncExitStack() as running,
+    ):
+
+        async def begin() -> AsyncAct:
+            await running.aclose()
+            return (await running.enter_async_context(policy.episode())).act
+
+        yield begin
 
 
 def rollout(job: Job, wait_for_start: Callable[[], float]) -> Outcome:
