@@ -21,6 +21,7 @@ TRITON_FOR_MANY = Side(
         {"delay_us": 500},
         {"delay_us": 2000},
         {"delay_us": 0, "instances": 2},
+        {"delay_us": 0, "processes": 2},
         {"delay_us": 500, "processes": 2},
     ],
 )
