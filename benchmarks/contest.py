@@ -36,11 +36,15 @@ class Metric:
 RATE = Metric("rows/s", lambda turn: turn.rows_per_s)
 P50 = Metric("µs at p50", lambda turn: turn.p50_s * 1e6, lower_is_better=True)
 P99 = Metric("µs at p99", lambda turn: turn.p99_s * 1e6, lower_is_better=True)
+SERVER_CPU = Metric(
+    "µs of server CPU a request", lambda turn: turn.request_cpu_s * 1e6, lower_is_better=True
+)
 
 _COLUMNS: dict[str, tuple[str, str, float]] = {
     "p50 µs": ("p50_s", "{:,.0f}", 1e6),
     "p99 µs": ("p99_s", "{:,.0f}", 1e6),
     "server CPU": ("server_cores", "{:.0%}", 1),
+    "server µs/request": ("request_cpu_s", "{:,.0f}", 1e6),
     "server MB": ("server_mb", "{:.0f}", 1),
     "client CPU": ("client_cores", "{:.0%}", 1),
 }
@@ -78,8 +82,12 @@ class Results:
         metric: Metric | None = None,
         at_least: float | None = None,
         at_most: float | None = None,
+        judged: Side | None = None,
     ) -> Iterator[Figure]:
-        """Each of ours against the best reference, as the median of the turns' ratios."""
+        """Each of ours against the best reference, as the median of the turns' ratios.
+
+        The target is for all of ours, or only for `judged`.
+        """
         metric = metric or self.metric
         values = {e.side.name: [*map(metric.of, e.turns)] for e in self.entries if not e.failure}
         rivals = [side.name for side in references if side.name in values]
@@ -89,13 +97,13 @@ class Results:
         which = f"{best} (the best of {len(rivals)})" if len(references) > 1 else best
         for name in (side.name for side in ours if side.name in values):
             ratios = [a / b for a, b in zip(values[name], values[best], strict=True)]
+            target = (at_least, at_most) if judged is None or judged.name == name else ()
             yield Figure(
                 f"{self.title}: {name}, of {which}",
                 statistics.median(ratios),
                 "{:.0%}",
                 f"{spread(values[name])} against {spread(values[best])} {metric.unit}",
-                at_least,
-                at_most,
+                *target,
             )
 
     def __str__(self) -> str:
@@ -122,13 +130,12 @@ def contest(
     metric: Metric = RATE,
     *,
     turns: int = 5,
-    peers_load: Load | None = None,
     audition: Metric | None = None,
     take_turn: Callable[[Entry], Turn] = Entry.run,
 ) -> Results:
     """Settings are chosen by `audition`, or else `metric`. A side that fails says why."""
     entries = [
-        Entry(side, _timed((side.is_peer and peers_load) or load))
+        Entry(side, _timed(side.load or load))
         for side in sides
         if OPTIONS.peers or not side.is_peer
     ]

@@ -1,14 +1,16 @@
 """The sides that several rows share."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from .running import Side
 
-BARE_GRPC = Side("bare grpc.aio", "bare_grpc", "bare_grpc")
 OPENPI = Side("openpi", "openpi", "openpi", [{}, {"uvloop": True}])
 RLMESH = Side("RLMesh", "rlmesh", "rlmesh")
 
-RLMESH_FOR_MANY = Side("RLMesh", "rlmesh", "rlmesh", [{}, {"processes": 2}])
+PROCESSES = ({}, {"processes": 2})
+"""Many clients may be in one process or two."""
+RLMESH_FOR_MANY = Side("RLMesh", "rlmesh", "rlmesh", PROCESSES)
 TRITON_FOR_MANY = Side(
     "Triton",
     "triton",
@@ -19,6 +21,7 @@ TRITON_FOR_MANY = Side(
         {"delay_us": 500},
         {"delay_us": 2000},
         {"delay_us": 0, "instances": 2},
+        {"delay_us": 0, "processes": 2},
         {"delay_us": 500, "processes": 2},
     ],
 )
@@ -26,16 +29,17 @@ TRITON_FOR_MANY = Side(
 
 def released(**settings: Any) -> tuple[Side, Side]:
     """Version 0.1.0, with its own client and server, on the same two transports."""
-    default, grpc = (
+    default, tcp = (
         Side(side.name.replace("motorpool", "0.1.0"), "released", "released", side.settings)
         for side in motorpool(**settings)
     )
-    return default, grpc
+    return default, tcp
 
 
-def motorpool(**settings: Any) -> tuple[Side, Side]:
+def motorpool(choices: Sequence[dict[str, Any]] = ({},), **settings: Any) -> tuple[Side, Side]:
     """With its default transport, and with the one that a client on another machine gets."""
+    ways = [settings | choice for choice in choices]
     return (
-        Side("motorpool (default, Unix socket)", "ours", "ours", [settings]),
-        Side('motorpool (transport="grpc")', "ours", "ours", [settings | {"transport": "grpc"}]),
+        Side("motorpool (default, Unix socket)", "ours", "ours", ways),
+        Side("motorpool over TCP", "ours", "ours", [way | {"transport": "grpc"} for way in ways]),
     )

@@ -39,10 +39,11 @@ def most_robots(entry: Entry) -> Turn:
 
 
 def run() -> Iterator[Results | Figure]:
-    ours, peers = field.motorpool(), [field.RLMESH_FOR_MANY, field.TRITON_FOR_MANY]
+    ours = _, tcp = field.motorpool(field.PROCESSES)
+    peers = [field.RLMESH_FOR_MANY, field.TRITON_FOR_MANY]
     results = contest(
         "robots at 50 Hz",
-        [*ours, *peers, field.BARE_GRPC],
+        [*ours, *peers],
         Load(model=models.go1(), clients=48, period_s=PERIOD_S, duration_s=1.2),
         ROBOTS,
         turns=3,
@@ -50,4 +51,4 @@ def run() -> Iterator[Results | Figure]:
         take_turn=most_robots,
     )
     yield results
-    yield from results.compare(ours, peers, at_least=2)
+    yield from results.compare(ours, peers, at_least=2.5, judged=tcp)
