@@ -138,7 +138,10 @@ def size_in_bytes(request: PredictRequest) -> int:
         tensors = [*tensors, *request.history.observations.values()]
     size = 0
     for values in tensors:
-        size += sum(map(len, values)) if values.dtype.hasobject else values.nbytes
+        if values.dtype.hasobject:
+            size += sum(len(item) for item in values.flat if isinstance(item, bytes))
+        else:
+            size += values.nbytes
     return size
 
 

@@ -477,7 +477,7 @@ def test_a_stock_client_is_not_moved_to_a_version_that_needs_episodes(models):
             assert "recurrent" in late.ask(message)
 
 
-def test_pooled_rows_get_their_own_answers_and_their_own_errors(stock, policies):
+def test_merged_rows_get_their_own_answers_and_their_own_errors(stock, policies):
     def client(seed):
         observations, actions = seen(policies["mlp"], 60, seed), []
         with vla_eval(f"{stock.vla_eval}/mlp") as socket:
@@ -487,11 +487,11 @@ def test_pooled_rows_get_their_own_answers_and_their_own_errors(stock, policies)
                 actions.append(socket.ask({"obs": observation})["actions"])
         return observations, actions
 
-    before = [stock.metric(name, model="mlp") for name in ("requests_total", "rows_total")]
+    before = [stock.metric(name, model="mlp") for name in ("batch_rows_count", "rows_total")]
     with ThreadPoolExecutor(12) as pool:
         for observations, actions in list(pool.map(client, range(12))):
             np.testing.assert_array_equal(actions, alone(policies["mlp"], observations))
-    after = [stock.metric(name, model="mlp") for name in ("requests_total", "rows_total")]
+    after = [stock.metric(name, model="mlp") for name in ("batch_rows_count", "rows_total")]
     assert after[0] - before[0] < after[1] - before[1] == 12 * 60 + 6 * 60
 
 
