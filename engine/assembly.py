@@ -60,8 +60,7 @@ def _load_bundle(bundle: Bundle, device: DeviceChoice, *, check: bool) -> tuple[
         forward.adopt(plan)
         kind = OverlappingPolicy if OverlappingPolicy.suits(forward, plan) else Policy
         policy = kind(forward, plan, _spec(bundle, profile, forward, plan))
-        if bundle.manifest.denoiser is None:  # Its first run is as nothing beside its steps.
-            policy.warm_up([1, 2])
+        policy.warm_up(_warm_up_sizes(bundle, profile, forward))
     if PAIRS in profile.files:
         pairs = Pairs.load(bundle.folder / PAIRS)
         try:
@@ -72,6 +71,15 @@ def _load_bundle(bundle: Bundle, device: DeviceChoice, *, check: bool) -> tuple[
             raise PolicyError(f"{error}{hint * bool(lossy)}") from None
         policy.spec = replace(policy.spec, findings={**policy.spec.findings, "pairs": found})
     return policy, profile
+
+
+def _warm_up_sizes(bundle: Bundle, profile: Profile, forward: Forward) -> list[int]:
+    if bundle.manifest.denoiser is not None:  # Its first run is as nothing beside its steps.
+        return []
+    if forward.findings.get("device") != "cpu":
+        return [1, 2]
+    # The proof has run the graph. That leaves the adapters, which a replay of the pairs warms too.
+    return [] if PAIRS in profile.files else [1]
 
 
 def load_language_bundle(bundle: Bundle, device: DeviceChoice) -> "LanguageModel":

@@ -56,8 +56,10 @@ class DevicePass:
             cell_bytes = sum(port.num_bytes for port in self._state)
             num_cells = max(num_cells, _CAPTURED_POOL_BYTES // max(cell_bytes, 1))
 
+        model = with_outputs(prepared.model, self._roles.outputs)
+        prepared.weights.put_back(model)
         self.session = DeviceSession(
-            tuned_model(graph, with_outputs(prepared.model, self._roles.outputs), options),
+            tuned_model(graph, model, options),
             tuned_device(device, options, self._ports, self._max_rows),
             untrusted=[port.name for port in prepared.ports],
             extend=self._add_pools,

@@ -8,9 +8,8 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import ArrayLike, DTypeLike
 
-from .graph import without_weights
+from .graph import SHAPE_OPS, without_weights
 
-SHAPE_OPS = ("Shape", "Size")
 _FILLING_OPS = ("ConstantOfShape", "Expand", "Range", "Tile")
 """From sizes, these make tensors of any size."""
 _MAX_RANK = 8
@@ -45,7 +44,9 @@ class Editor:
         )
 
     def constant(self, values: ArrayLike, dtype: DTypeLike = np.int64) -> ir.Value:
-        tensor = ir.Tensor(np.array(values, dtype, order="C"), name=self._name())
+        return self.initializer(ir.Tensor(np.array(values, dtype, order="C"), name=self._name()))
+
+    def initializer(self, tensor: ir.TensorProtocol) -> ir.Value:
         value = ir.val(tensor.name, tensor.dtype, tensor.shape, const_value=tensor)
         self.graph.register_initializer(value)
         return value

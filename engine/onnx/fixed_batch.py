@@ -9,9 +9,10 @@ from onnx import helper, numpy_helper
 
 from ...core.specs import Array
 from .devices import CPU
-from .graph import Port, copy, real_inputs
+from .graph import Port, copy, real_inputs, stored_tensors
 from .proof import difference, probe
 from .session import Session
+from .weights import Weights
 
 _TAKES_A_SHAPE = {"Reshape": 1, "Expand": 1, "ConstantOfShape": 0}
 """Which input of each op is one."""
@@ -21,6 +22,7 @@ def for_one_row(
     model: onnx.ModelProto,
     ports: Sequence[Port],
     state: Collection[str],
+    weights: Weights,
     load: Callable[[onnx.ModelProto], Session],
 ) -> tuple[onnx.ModelProto, list[Port]] | None:
     """None unless the inputs all lead with one size, along which the graph treats entries apart.
@@ -39,7 +41,7 @@ def for_one_row(
     whole = load(model).run(batch, outputs)
     if any(size not in values.shape for values in whole.values()):
         return None
-    for candidate in _candidates(model, narrow, size):
+    for candidate in _candidates(model, weights, narrow, size):
         try:
             session = load(candidate)
             rows = [
@@ -75,7 +77,7 @@ def _are_its_rows(rows: list[Array], whole: Array) -> bool:
 
 
 def _candidates(
-    model: onnx.ModelProto, ports: Sequence[Port], size: int
+    model: onnx.ModelProto, weights: Weights, ports: Sequence[Port], size: int
 ) -> Iterator[onnx.ModelProto]:
     """With only its inputs narrowed, and then with the constants that have the size in them too."""
     model, shapes = copy(model), {port.name: port.shape for port in ports}
@@ -85,16 +87,14 @@ def _candidates(
     yield model
 
     graph = (model := copy(model)).graph
-    tensors = {tensor.name: tensor for tensor in graph.initializer}
-    tensors |= {n.output[0]: n.attribute[0].t for n in graph.node if n.op_type == "Constant"}
     targets = {
         n.input[_TAKES_A_SHAPE[n.op_type]] for n in graph.node if n.op_type in _TAKES_A_SHAPE
     }
-    weights = {name for n in graph.node if n.op_type in ("Gemm", "MatMul") for name in n.input}
-    for name, tensor in tensors.items():
-        if name in targets or (size in tensor.dims[:-1] and name not in weights):
+    factors = {name for n in graph.node if n.op_type in ("Gemm", "MatMul") for name in n.input}
+    for name, tensor in stored_tensors(graph).items():
+        if name in targets or (size in tensor.dims[:-1] and name not in factors):
             narrow = (_narrow_shape if name in targets else _narrow_constant)(
-                numpy_helper.to_array(tensor), size
+                weights.values(tensor), size
             )
             tensor.CopyFrom(numpy_helper.from_array(narrow, tensor.name))
     yield model

@@ -7,7 +7,7 @@ from functools import cached_property
 import onnx
 from onnx import numpy_helper
 
-from .graph import dims, producers, real_inputs, walk
+from .graph import SHAPE_OPS, dims, producers, real_inputs, walk
 
 LAYOUT_OPS = frozenset(
     {
@@ -21,7 +21,6 @@ _LAYER_OPS = RECURRENT_OPS | {
     *("Conv", "ConvInteger", "Einsum", "Gemm", "MatMul", "MatMulInteger"),
     *("QLinearConv", "QLinearMatMul", "If", "Loop", "Scan"),
 }
-_SHAPE_OPS = ("Shape", "Size")
 _A_LAYER = ""  # No value has this name, so it can mark those that come after a layer.
 
 
@@ -38,7 +37,7 @@ class Flow:
         ports = {*self.inputs, *self.outputs}
         self._upstream = {name: frozenset([name]) for name in self.inputs}
         for node in graph.node:
-            if node.op_type not in _SHAPE_OPS:
+            if node.op_type not in SHAPE_OPS:
                 read = frozenset[str]().union(*(self._upstream.get(n, ()) for n in _reads(node)))
                 if node.op_type in _LAYER_OPS and read:
                     read |= {_A_LAYER}

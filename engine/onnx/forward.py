@@ -37,7 +37,8 @@ class OnnxForward(Forward):
         self._roles, self._ports = prepared.roles, prepared.inputs
         self._outputs, self._shapes = prepared.roles.outputs, prepared.chunk_shapes
         self._pools = HostPools(prepared.state) if prepared.state else None
-        self._row_s = _time_a_row(prepared, self._session)
+        # A heavy graph's threads and slices don't depend on its speed.
+        self._row_s = 0.0 if graph.is_heavy else _time_a_row(prepared, self._session)
         self._row_threads = 1 if graph.is_heavy else pass_threads()
         # A pass that is split over every core leaves the loop none to run on in any case.
         self.max_inline_s = 0.004 if self._row_threads == usable_cpus() else 0.001

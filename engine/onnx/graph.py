@@ -23,6 +23,9 @@ from . import external
 SMALL_TENSOR = 1024
 """Up to this many elements, a tensor may be a shape or a list of axes rather than weights."""
 
+SHAPE_OPS = ("Shape", "Size")
+"""These read no values."""
+
 MAX_INLINE_BYTES = 2**29
 """Up to this size, external weights are read into the model, where rewrites can see them."""
 
@@ -84,7 +87,7 @@ class Graph:
         copies = {}
         if num_bytes > MAX_INLINE_BYTES:
             # ONNX Runtime takes only the outermost graph's initializers from a file in memory.
-            large = [t for t in model.graph.initializer if math.prod(t.dims) > SMALL_TENSOR]
+            large = filter(is_large, model.graph.initializer)
             copies = external.copy_privately(filter(uses_external_data, large), path)
         for tensor in outside:
             if copies.keys().isdisjoint(entry.value for entry in tensor.external_data):
@@ -141,14 +144,26 @@ def copy(model: onnx.ModelProto) -> onnx.ModelProto:
     return duplicate
 
 
+def is_large(tensor: onnx.TensorProto) -> bool:
+    return math.prod(tensor.dims) > SMALL_TENSOR
+
+
+def with_initializers(
+    model: onnx.ModelProto, tensors: Iterable[onnx.TensorProto]
+) -> onnx.ModelProto:
+    """A copy with these in place of its own, which aren't read."""
+    graph = {field.name: value for field, value in model.graph.ListFields()}
+    rest = {field.name: value for field, value in model.ListFields()}
+    return onnx.ModelProto(**rest | {"graph": graph | {"initializer": [*tensors]}})
+
+
 def without_weights(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A copy that is quick to copy again: its large tensors have shapes but no values."""
-    model = copy(model)
-    for tensor in model.graph.initializer:
-        if math.prod(tensor.dims) > SMALL_TENSOR:
-            tensor.ClearField("raw_data")
-            tensor.ClearField("float_data")
-    return copy(model)  # Protobuf frees what was cleared only with the message that held it.
+    """A copy whose large tensors have shapes but no values."""
+    tensors = (
+        onnx.TensorProto(name=t.name, data_type=t.data_type, dims=t.dims) if is_large(t) else t
+        for t in model.graph.initializer
+    )
+    return with_initializers(model, tensors)
 
 
 def real_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
@@ -161,6 +176,16 @@ def dims(value: onnx.ValueInfoProto) -> list[int | str]:
     """The declared shape, with a name, perhaps empty, for each size that is left open."""
     shape = value.type.tensor_type.shape
     return [dim.dim_value if dim.dim_value > 0 else dim.dim_param for dim in shape.dim]
+
+
+def attributes(node: onnx.NodeProto) -> dict[str, Any]:
+    return {item.name: onnx.helper.get_attribute_value(item) for item in node.attribute}
+
+
+def stored_tensors(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
+    """Its initializers, and the tensors of its Constant nodes, by the names of their values."""
+    tensors = {tensor.name: tensor for tensor in graph.initializer}
+    return tensors | {n.output[0]: n.attribute[0].t for n in graph.node if n.op_type == "Constant"}
 
 
 def producers(graph: onnx.GraphProto) -> dict[str, onnx.NodeProto]:

@@ -14,12 +14,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from ...adapters.infinity import Bounded
 from ...adapters.plan import Signature
 from ...core.specs import Array
-from .graph import Port, walk
+from .graph import Port, attributes, walk
+from .weights import Weights
 
 _HUGE = np.float64(1e18)
 """A limit above this is no bound. Exporters write float32's largest number to mean none."""
@@ -107,13 +108,15 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = _BOUNDS | {
 }
 
 
-def find_bounded(graph: onnx.GraphProto, ports: Sequence[Port]) -> dict[str, Bounded]:
+def find_bounded(
+    graph: onnx.GraphProto, weights: Weights, ports: Sequence[Port]
+) -> dict[str, Bounded]:
     """An input that is left out has no value that is seen to be bounded."""
     ports = [port for port in ports if port.dtype.kind == "f"]
     if not _worth_tracing(graph, ports):
         return {}
     with np.errstate(all="ignore"):
-        below, above = _Trace(graph, ports, -np.inf), _Trace(graph, ports, np.inf)
+        below, above = (_Trace(graph, weights, ports, end) for end in (-np.inf, np.inf))
     found: dict[str, Bounded] = {}
     for port in ports:
         own = above.spans[port.name]
@@ -151,7 +154,10 @@ def _worth_tracing(graph: onnx.GraphProto, ports: Sequence[Port]) -> bool:
 class _Trace:
     """What becomes of the inputs when they are infinite with one sign."""
 
-    def __init__(self, graph: onnx.GraphProto, ports: Sequence[Port], infinity: float) -> None:
+    def __init__(
+        self, graph: onnx.GraphProto, weights: Weights, ports: Sequence[Port], infinity: float
+    ) -> None:
+        self._weights = weights
         self._stored = {tensor.name: tensor for tensor in graph.initializer}
         self._traced: dict[str, _Traced] = {}
         self.spans: dict[str, slice] = {}
@@ -183,16 +189,14 @@ class _Trace:
         if kind == "Constant":
             value = helper.get_attribute_value(node.attribute[0])
             if isinstance(value, onnx.TensorProto):
-                return [_read(value)]
+                return [_constant(self._weights.values(value))]
             return [_constant(np.asarray(value))]
         if kind == "Shape" and not node.attribute:
             return [_constant(np.array(self._get(node.input[0]).values.shape))]
         rule = _MOVES.get(kind) or _ELEMENTWISE[kind]
         operands = [self._get(name) if name else None for name in node.input]
-        attributes = {item.name: helper.get_attribute_value(item) for item in node.attribute}
-        if kind == "Split":
-            attributes["num_outputs"] = len(node.output)
-        rule = functools.partial(rule, **attributes)
+        counted = {"num_outputs": len(node.output)} if kind == "Split" else {}
+        rule = functools.partial(rule, **attributes(node) | counted)
         if kind in _ELEMENTWISE:
             return [self._compute(rule, operands, casts=kind == "Cast")]
         return _move(rule, operands, num_moved=len(operands) if kind == "Concat" else 1)
@@ -216,7 +220,7 @@ class _Trace:
         return _Traced(values, origins)
 
     def _get(self, name: str) -> _Traced:
-        return self._traced[name] if name in self._traced else _read(self._stored[name])
+        return self._traced.get(name) or _constant(self._weights.values(self._stored[name]))
 
     def _use(self, names: Sequence[str]) -> None:
         for name in names:
@@ -249,12 +253,6 @@ def _joined(a: Array, b: Array) -> Array:
 
 def _is_huge(values: Array) -> Array:
     return ~(np.abs(values, dtype=np.float64) < _HUGE)
-
-
-def _read(tensor: onnx.TensorProto) -> _Traced:
-    if tensor.data_location == onnx.TensorProto.EXTERNAL:
-        raise LookupError("its values are on disk")
-    return _constant(numpy_helper.to_array(tensor))
 
 
 def _constant(values: Array) -> _Traced:

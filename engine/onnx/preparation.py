@@ -1,6 +1,5 @@
 """Takes an exported graph to one that can be served: batched, if that can be proven on the CPU."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,12 +15,13 @@ from .conventions import Roles
 from .devices import CPU, pass_threads
 from .exports import read_export
 from .fixed_batch import for_one_row
-from .graph import SMALL_TENSOR, Graph, Port, dims, real_inputs, with_outputs
+from .graph import Graph, Port, dims, real_inputs, with_outputs
 from .infinity import find_bounded
 from .proof import Probes, UnprovenError, before_choices
 from .sampling import samplers, seed_samplers
 from .session import Session, brief, explaining
 from .vmap import NoRuleError, vmap
+from .weights import Weights
 
 WINOGRAD = "motorpool.winograd"
 """A key of a model's metadata. With it, the CPU runs its convolutions by Winograd's method."""
@@ -34,6 +34,8 @@ _NOT_NARROWED = (
 @dataclass(frozen=True)
 class Prepared:
     model: onnx.ModelProto
+    """Its large tensors are external, in `weights`."""
+    weights: Weights
     probes: Probes
     ports: list[Port]
     roles: Roles
@@ -92,11 +94,13 @@ class _Preparation:
     def __init__(self, graph: Graph, manifest: Manifest, for_cpu: bool) -> None:
         self._graph, self._for_cpu = graph, for_cpu
         self._threads = pass_threads() if graph.is_heavy else 1
+        self._weights = Weights(graph.weight_files)
         self._export = export = read_export(graph, manifest, self._load)
         self._roles = roles = export.roles
         self._ports, self._conventions = [*export.ports], dict(export.defaults)
 
-        seeded = seed_samplers(with_outputs(export.model, roles.outputs), self._run_once)
+        outline = self._weights.take_out(export.model)
+        seeded = seed_samplers(with_outputs(outline, roles.outputs), self._run_once)
         self._model = seeded.model
         self._ports += seeded.ports
         self._conventions |= seeded.declarations
@@ -115,9 +119,10 @@ class _Preparation:
         """For a file that is fixed at a batch of N, unless policy.toml takes all N as one row."""
         declared = {name: tuple(v.shape) for name, v in manifest.inputs.items() if v.shape}
         whole = any(declared.get(port.name) == port.row_shape for port in self._ports)
-        one = (
-            None if whole else for_one_row(self._model, self._ports, self._roles.state, self._load)
-        )
+        one = None
+        if not whole:
+            state = self._roles.state
+            one = for_one_row(self._model, self._ports, state, self._weights, self._load)
         for port in one[1] if one else self._ports:
             if declared.get(port.name, port.row_shape) != port.row_shape:
                 raise PolicyError(
@@ -133,9 +138,10 @@ class _Preparation:
             model, session, ports, difference = self._batched()
         except UnprovenError as error:
             model, ports, refusal = self._model, self._ports, str(error)
-            session = self._load(model)
+            session = self._load_to_serve(model)
         prepared = Prepared(
             model,
+            self._weights,
             self._probes,
             ports,
             self._roles,
@@ -155,7 +161,7 @@ class _Preparation:
         try:
             model = vmap(self._model, {p.name: p.row_shape for p in ports}, self._trace)
             model, tolerance = self._tuned(model)
-            session = self._load(model)
+            session = self._load_to_serve(model)
         except NoRuleError as error:
             raise UnprovenError(str(error)) from None
         except Exception as error:
@@ -190,40 +196,30 @@ class _Preparation:
             chunk,
             state_bytes=sum(2 * example[name].nbytes for name in roles.state.values()),
             conventions=self._conventions,
-            bounded=find_bounded(self._model.graph, inputs),
+            bounded=find_bounded(self._model.graph, self._weights, inputs),
         )
 
     def _tuned(self, model: onnx.ModelProto) -> tuple[onnx.ModelProto, float]:
         """For the CPU, if it runs there; and how far its results may then be from the file's."""
         if not (self._for_cpu and any(entry.key == WINOGRAD for entry in model.metadata_props)):
             return model, CPU.tolerance
-        return winograd.rewritten(model), winograd.TOLERANCE
+        return winograd.rewritten(model, self._weights), winograd.TOLERANCE
 
-    def _load(self, model: onnx.ModelProto, *, once: bool = False) -> Session:
-        files = self._graph.weight_files
-        return Session(
-            model.SerializeToString(), CPU, threads=self._threads, weight_files=files, once=once
-        )
+    def _load(self, model: onnx.ModelProto, **options: bool) -> Session:
+        saved, files = model.SerializeToString(), self._weights.files
+        return Session(saved, CPU, threads=self._threads, weight_files=files, **options)
+
+    def _load_to_serve(self, model: onnx.ModelProto) -> Session:
+        """Unlike a mapped file, memory would stay in use beside the weights that were repacked."""
+        return self._load(model, copy_files=self._for_cpu and not self._graph.copies)
 
     def _load_as_saved(self) -> Session:
         model, files = self._graph.as_saved()
         return Session(model, CPU, threads=self._threads, weight_files=files)
 
     def _trace(self, model: onnx.ModelProto) -> dict[str, Array]:
-        """It uses the model up. Weights go in as inputs, which spares several copies of them."""
-        graph, feeds = model.graph, dict(self._probes.valid_row)
-        for index, tensor in reversed([*enumerate(graph.initializer)]):
-            if (
-                tensor.data_type == tensor.FLOAT
-                and math.prod(tensor.dims) > SMALL_TENSOR
-                and tensor.data_location != tensor.EXTERNAL
-            ):
-                feeds[tensor.name] = onnx.numpy_helper.to_array(tensor)
-                graph.input.append(
-                    onnx.helper.make_tensor_value_info(tensor.name, tensor.FLOAT, None)
-                )
-                del graph.initializer[index]
-        return self._load(model, once=True).run(feeds, [value.name for value in graph.output])
+        names = [value.name for value in model.graph.output]
+        return self._load(model, once=True).run(self._probes.valid_row, names)
 
     def _run_once(self, model: onnx.ModelProto) -> dict[str, Array]:
         """On zeros, for any noise inputs too."""

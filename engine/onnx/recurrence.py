@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import onnx
 from onnx import helper
@@ -10,7 +9,7 @@ from onnx import helper
 from ...core.errors import PolicyError
 from ...core.specs import Array
 from .flow import LAYOUT_OPS, Flow
-from .graph import Port, copy
+from .graph import Port, attributes, copy
 
 
 @dataclass(frozen=True)
@@ -55,13 +54,13 @@ def constant_slots(flow: Flow) -> list[Slot]:
         for slot in _slots(flow)
         if flow.inputs_of(slot.node.input[0])
         and not flow.inputs_of(slot.initial)
-        and _attribute(slot.node, "direction", b"forward") == b"forward"
+        and attributes(slot.node).get("direction", b"forward") == b"forward"
     ]
 
 
 def sees_one_step(slot: Slot, sequence: Array) -> bool:
     """`sequence` is what its node reads. One that reads a whole history needs no state."""
-    return sequence.shape[_attribute(slot.node, "layout", 0)] == 1
+    return sequence.shape[attributes(slot.node).get("layout", 0)] == 1
 
 
 def frozen_error(slot: Slot) -> PolicyError:
@@ -81,13 +80,13 @@ def carry(
     model, ports, state = copy(model), list[Port](), dict[str, str]()
     for number, (slot, sequence) in enumerate(frozen):
         node = next(node for node in model.graph.node if _is_copy(node, slot.node))
-        name, batch_axis = f"motorpool_state_{number}", 1 - _attribute(node, "layout", 0)
+        name, batch_axis = f"motorpool_state_{number}", 1 - attributes(node).get("layout", 0)
         node.input.extend([""] * (6 + slot.index - len(node.input)))
         node.output.extend([""] * (2 + slot.index - len(node.output)))
         node.input[5 + slot.index] = name
         state[name] = node.output[1 + slot.index] = slot.final or f"{name}_next"
 
-        shape = [1, 1, _attribute(node, "hidden_size", 0)]
+        shape = [1, 1, attributes(node).get("hidden_size", 0)]
         shape[batch_axis] = sequence.shape[batch_axis]
         element = helper.np_dtype_to_tensor_dtype(sequence.dtype)
         model.graph.input.append(helper.make_tensor_value_info(name, element, shape))
@@ -106,7 +105,3 @@ def _slots(flow: Flow) -> Iterator[Slot]:
 
 def _is_copy(node: onnx.NodeProto, original: onnx.NodeProto) -> bool:
     return next(filter(None, original.output)) in node.output
-
-
-def _attribute(node: onnx.NodeProto, name: str, default: Any) -> Any:
-    return next((helper.get_attribute_value(a) for a in node.attribute if a.name == name), default)

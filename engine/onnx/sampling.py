@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import onnx
@@ -10,7 +9,7 @@ from onnx import helper
 
 from ...adapters.manifest import Input, Part
 from ...core.specs import Array
-from .graph import Port, producers, walk, with_outputs
+from .graph import Port, attributes, stored_tensors, walk, with_outputs
 
 _SAMPLERS = {
     *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
@@ -28,10 +27,7 @@ class Seeded:
 
 def samplers(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     """The nodes that draw random numbers, in subgraphs too."""
-    constants = {tensor.name: tensor for tensor in graph.initializer}
-    constants |= {
-        n: p.attribute[0].t for n, p in producers(graph).items() if p.op_type == "Constant"
-    }
+    constants = stored_tensors(graph)
 
     def trains(dropout: onnx.NodeProto) -> bool:
         mode = dropout.input[2] if len(dropout.input) > 2 else ""
@@ -58,11 +54,11 @@ def seed_samplers(
     chosen = [
         n.output[0]
         for n in graph.node
-        if n.op_type in _SAMPLERS and _attributes(n).get("sample_size", 1) == 1
+        if n.op_type in _SAMPLERS and attributes(n).get("sample_size", 1) == 1
     ]
     for number, output in enumerate(chosen):
         index, node = next((i, n) for i, n in enumerate(graph.node) if output in n.output)
-        name, given = f"motorpool_noise_{number}", _attributes(node)
+        name, given = f"motorpool_noise_{number}", attributes(node)
         # No sampler is ever run: from opset 22 they have no kernel.
         like = np.zeros(given.get("shape", ()), np.float32)
         if node.input:
@@ -84,14 +80,10 @@ def seed_samplers(
     return seeded
 
 
-def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
-    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
-
-
 def _replacement(
     node: onnx.NodeProto, noise: str, element: int
 ) -> tuple[Part, list[onnx.NodeProto]]:
-    given, make = _attributes(node), helper.make_node
+    given, make = attributes(node), helper.make_node
     if node.op_type == "Multinomial":
         # The largest of logits plus Gumbel noise is a draw from their softmax.
         return Part(noise="gumbel"), [

@@ -28,10 +28,12 @@ class Session:
         weight_files: Mapping[str, bytes | mmap.mmap] | None = None,
         weights: Mapping[str, Any] | None = None,
         once: bool = False,
+        copy_files: bool = False,
     ) -> None:
         """External weights are in `weight_files` by location, or in `weights` by tensor name.
 
         A graph that is to run only `once` isn't optimised, which would take longer than the run.
+        With `copy_files`, the session keeps only its own form of what `weight_files` hold.
         """
         options = ort.SessionOptions()
         options.intra_op_num_threads = threads
@@ -41,12 +43,13 @@ class Session:
         if once:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
             options.add_session_config_entry("session.disable_prepacking", "1")
-        self._weight_files = weight_files  # ONNX Runtime goes on reading them in place.
         if weight_files:
             contents = [*weight_files.values()]
             options.add_external_initializers_from_files_in_memory(
                 [*weight_files], contents, [*map(len, contents)]
             )
+        if weight_files and not copy_files:
+            self._weight_files = weight_files  # ONNX Runtime goes on reading them in place.
             options.add_session_config_entry(
                 "session.use_external_initializer_file_buffers_directly", "1"
             )

@@ -12,7 +12,7 @@ import onnx
 
 from ...core.specs import Array, Coding, TensorSpec
 from .flow import LAYOUT_OPS, Flow
-from .graph import Port, copy, dims, without_weights
+from .graph import Port, attributes, copy, dims, without_weights
 from .names import words
 
 Trainer = Literal["stable-baselines3", "rl_games", "rllib"]
@@ -139,7 +139,7 @@ def _highest_choices(flow: Flow, output: str, frame: TensorSpec) -> Array | None
     counts: list[int] = []
     for node in (flow.made_by[origin] for origin in flow.origins(output)):
         default = 1 if node.op_type == "Multinomial" else 0
-        axis = next((a.i for a in node.attribute if a.name == "axis"), default)
+        axis = attributes(node).get("axis", default)
         shape = shapes.get(node.input[0])
         if not shape or not isinstance(count := shape[axis], int):
             return None

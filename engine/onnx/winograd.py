@@ -16,6 +16,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from ...core.specs import Array
 from .editing import Editor, known_sizes, restore_weights, skeleton
+from .weights import Weights
 
 TOLERANCE = 1e-4
 """Its transforms round more than a plain convolution does."""
@@ -73,16 +74,18 @@ class _Convolution:
             and all(len(set(pair)) == 1 for pair in (sides, strides, dilations))
             and [*given.get("pads", [0] * 4)] == [(sides[0] - 1) / 2 * dilations[0]] * 4
             and (given.get("group", 1), given.get("auto_pad", "NOTSET")) == (1, "NOTSET")
-            and not isinstance(kernel.const_value, ir.ExternalTensor)
         )
         return cls(kernel, bias, sides[0], strides[0], dilations[0]) if plain else None
 
 
-def rewritten(model: onnx.ModelProto) -> onnx.ModelProto:
-    """It only proposes. Whether the result is right is for the proof to say."""
+def rewritten(model: onnx.ModelProto, weights: Weights) -> onnx.ModelProto:
+    """It only proposes. Whether the result is right is for the proof to say.
+
+    The new kernels are added to `weights`.
+    """
     edited = skeleton(model)
     restore_weights(edited, model)
-    rewriter = _Rewriter(edited.graph)
+    rewriter = _Rewriter(edited.graph, weights)
     for node in [*edited.graph]:
         rewriter.follow(node)
     rewriter.finish()
@@ -92,8 +95,9 @@ def rewritten(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 class _Rewriter(Editor):
-    def __init__(self, graph: ir.Graph) -> None:
+    def __init__(self, graph: ir.Graph, weights: Weights) -> None:
         super().__init__(graph, "winograd")
+        self._weights = weights
         self._twins: dict[ir.Value | None, _Tiled] = {}
         """The same values as each of these maps, in tiles."""
         self._matrices: dict[tuple[ir.Value, bool], list[ir.Value]] = {}
@@ -166,14 +170,20 @@ class _Rewriter(Editor):
         """By tiles there is one for each point, since ONNX Runtime packs only 2D weights ahead."""
         if (key := (kernel, by_tiles)) not in self._matrices:
             assert kernel.const_value is not None
-            outputs, inputs, *_ = (weights := kernel.const_value.numpy()).shape
+            weights = self._weights.values(ir.serde.serialize_tensor(kernel.const_value))
+            outputs, inputs, *_ = weights.shape
             taps = weights.transpose(2, 3, 1, 0).reshape(-1, inputs, outputs)
             if by_tiles:
                 matrices = np.tensordot(_in_2d(_evaluation(3)), taps, 1)
             else:
                 matrices = taps.reshape(1, -1, outputs)
-            self._matrices[key] = [self.constant(matrix, np.float32) for matrix in matrices]
+            self._matrices[key] = [self._weight(matrix) for matrix in matrices]
         return self._matrices[key]
+
+    def _weight(self, matrix: Array) -> ir.Value:
+        raw = matrix.astype("<f4", copy=False).tobytes()
+        tensor = self._weights.add(self._name(), onnx.TensorProto.FLOAT, matrix.shape, raw)
+        return self.initializer(ir.serde.deserialize_tensor(tensor))
 
     def _pick(self, x: ir.Value, pixels: Array) -> ir.Value:
         return self.op("Gather", x, self.constant(pixels.ravel()), axis=1)

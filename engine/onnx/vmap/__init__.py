@@ -11,8 +11,8 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from ....core.specs import Tensors
-from ..editing import SHAPE_OPS, computed_from
-from ..graph import copy
+from ..editing import computed_from
+from ..graph import SHAPE_OPS, copy
 from . import arithmetic, axes, indexing
 from .operands import Batch, NoRuleError, Operand, Writer
 from .tracing import Trace, inline_settled_branches, trace

@@ -11,7 +11,8 @@ import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass
 
 from ....core.specs import Array, Tensors
-from ..editing import SHAPE_OPS, Editor, computed_from
+from ..editing import Editor, computed_from
+from ..graph import SHAPE_OPS
 
 _Run = Callable[[onnx.ModelProto], Tensors]
 _SET_BY_NUMBERS = ("CumSum", "Pad", "Reduce", "Resize", "Slice", "Tile", "Upsample")
