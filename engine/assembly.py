@@ -19,9 +19,7 @@ from ..core.specs import ModelSpec
 from .forward import Forward
 from .loading import LOSSY_OPTIONS, DeviceChoice, parse_device
 from .overlapping import OverlappingPolicy
-from .pairs import Pairs
 from .policy import Policy
-from .python import PythonForward
 
 if TYPE_CHECKING:
     from .text.checkpoint import Checkpoint
@@ -62,6 +60,8 @@ def _load_bundle(bundle: Bundle, device: DeviceChoice, *, check: bool) -> tuple[
         policy = kind(forward, plan, _spec(bundle, profile, forward, plan))
         policy.warm_up(_warm_up_sizes(bundle, profile, forward))
     if PAIRS in profile.files:
+        from .pairs import Pairs
+
         pairs = Pairs.load(bundle.folder / PAIRS)
         try:
             found = {"count": len(pairs.steps), "difference": pairs.verify(policy, profile)}
@@ -184,6 +184,8 @@ def _profile(bundle: Bundle, model_files: Sequence[str], *, check: bool) -> Prof
 
 
 def _python_forward(bundle: Bundle) -> Forward:
+    from .python import PythonForward
+
     if all(declared.state is not None for declared in bundle.manifest.inputs.values()):
         raise PolicyError(f"{bundle.folder / MANIFEST}: a Python model needs its [inputs] declared")
     claim_modules(bundle.folder)
@@ -193,6 +195,8 @@ def _python_forward(bundle: Bundle) -> Forward:
 
 
 def _load_factory(name: str) -> RuntimeModel:
+    from .python import PythonForward
+
     model = _make(name, Path.cwd(), RuntimeModel)
     if isinstance(model, RuntimeModel):
         return model

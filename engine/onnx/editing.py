@@ -79,6 +79,10 @@ def restore_weights(edited: ir.Model, source: onnx.ModelProto) -> None:
             value.const_value = ir.serde.deserialize_tensor(tensor)
 
 
+def is_used(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
+
+
 def known_sizes(value: ir.Value | None, axes: slice) -> list[int] | None:
     """The sizes of these axes, if shape inference has found them all."""
     if value is None or value.shape is None:

@@ -106,6 +106,6 @@ def _time_a_row(prepared: Prepared, session: Session) -> float:
         start = time.perf_counter()
         session.run(inputs, prepared.roles.outputs)
         best_s = min(best_s, (time.perf_counter() - start) / num_rows)
-        if best_s > 0.001:
+        if best_s > 0.001 or best_s * num_rows > 0.003:
             break  # Slow enough that a closer figure would change nothing.
     return best_s

@@ -153,8 +153,9 @@ def with_initializers(
 ) -> onnx.ModelProto:
     """A copy with these in place of its own, which aren't read."""
     graph = {field.name: value for field, value in model.graph.ListFields()}
-    rest = {field.name: value for field, value in model.ListFields()}
-    return onnx.ModelProto(**rest | {"graph": graph | {"initializer": [*tensors]}})
+    fields: dict[str, Any] = {field.name: value for field, value in model.ListFields()}
+    fields["graph"] = graph | {"initializer": [*tensors]}
+    return onnx.ModelProto(**fields)
 
 
 def without_weights(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -9,7 +9,6 @@ import onnx
 
 from ...core.errors import PolicyError
 from ...core.specs import Array, describe
-from .device_session import DeviceSession
 from .devices import CPU, Device, pass_threads
 from .proof import difference
 from .session import Session
@@ -23,6 +22,8 @@ def load(
     """`untrusted` names the inputs whose values a client decides. The options are Session's."""
     if device is CPU:
         return Session(model.SerializeToString(), CPU, **options)
+    from .device_session import DeviceSession
+
     return DeviceSession(model, device, untrusted=untrusted, **options)
 
 

@@ -10,7 +10,6 @@ from ...adapters.manifest import Manifest
 from ...adapters.plan import Signature
 from ...core.errors import PolicyError
 from ...core.specs import Array, TensorSpec, describe
-from . import winograd
 from .conventions import Roles
 from .devices import CPU, pass_threads
 from .exports import read_export
@@ -203,9 +202,11 @@ class _Preparation:
         """For the CPU, if it runs there; and how far its results may then be from the file's."""
         if not (self._for_cpu and any(entry.key == WINOGRAD for entry in model.metadata_props)):
             return model, CPU.tolerance
+        from . import winograd
+
         return winograd.rewritten(model, self._weights), winograd.TOLERANCE
 
-    def _load(self, model: onnx.ModelProto, **options: bool) -> Session:
+    def _load(self, model: onnx.ModelProto, **options: Any) -> Session:
         saved, files = model.SerializeToString(), self._weights.files
         return Session(saved, CPU, threads=self._threads, weight_files=files, **options)
 

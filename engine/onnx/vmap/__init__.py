@@ -8,14 +8,13 @@ from collections.abc import Callable, Mapping
 
 import onnx
 import onnx_ir as ir
-from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from ....core.specs import Tensors
-from ..editing import computed_from
+from ..editing import computed_from, is_used
 from ..graph import SHAPE_OPS, copy
 from . import arithmetic, axes, indexing
 from .operands import Batch, NoRuleError, Operand, Writer
-from .tracing import Trace, inline_settled_branches, trace
+from .tracing import Trace, trace, with_settled_branches
 
 __all__ = ["NoRuleError", "vmap"]
 
@@ -31,19 +30,19 @@ def vmap(
 
     `run` gives a model's outputs for one valid row. Raises NoRuleError.
     """
+    model = with_settled_branches(model, run)
     edited = ir.from_proto(copy(model))  # To rename a weight there renames it in the source.
     edited.ir_version = max(edited.ir_version, 4)  # From then on, weights needn't be inputs.
     graph = edited.graph
     for weight in [value for value in graph.inputs if value.name not in row_shapes]:
         graph.inputs.remove(weight)
-    inline_settled_branches(edited, run)
     varying = computed_from(graph, graph.inputs)
     nodes = [node for node in graph if not varying.isdisjoint(node.outputs)]
     for node in nodes:
         if (node.domain, node.op_type) not in _RULES:
             raise NoRuleError(node)
 
-    traced = trace(edited, nodes, varying, run)
+    traced = trace(model, graph, nodes, varying, run)
     writer = Writer(edited, traced)
     operands: dict[ir.Value, Operand] = {}
     for value in graph.inputs:
@@ -55,9 +54,7 @@ def vmap(
     for node in nodes:
         given = [value and _operand(value, operands, traced) for value in node.inputs]
         results = _RULES[node.domain, node.op_type](writer, node, *given)
-        if any(
-            output.uses() or output.is_graph_output() for output in node.outputs[len(results) :]
-        ):
+        if any(map(is_used, node.outputs[len(results) :])):
             raise NoRuleError(node)
         operands.update(zip(node.outputs, results, strict=False))
 
@@ -67,9 +64,17 @@ def vmap(
             result = writer.op("Identity", result)
         name, output.name = output.name, output.name if output.is_graph_input() else result.name
         result.name, graph.outputs[index] = name, result
-    graph.sort()
-    RemoveUnusedNodesPass()(edited)
+    _remove_unused(graph)
     return ir.to_proto(edited)
+
+
+def _remove_unused(graph: ir.Graph) -> None:
+    """The library's pass has ONNX build the schemas of all ops, which takes longer than a load."""
+    for node in reversed(graph):
+        if not any(map(is_used, node.outputs)):
+            graph.remove(node, safe=True)
+    for name in [name for name, weight in graph.initializers.items() if not is_used(weight)]:
+        del graph.initializers[name]
 
 
 def _operand(value: ir.Value, operands: Mapping[ir.Value, Operand], traced: Trace) -> Operand:

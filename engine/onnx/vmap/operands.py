@@ -12,10 +12,13 @@ from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
-from ..editing import Editor
+from ..editing import Editor, is_used
 from .tracing import Trace
 
 Shape: TypeAlias = tuple[int, ...]
+
+_WITH_EXTRAS = ("Dropout", "LayerNormalization", "MaxPool")
+"""Their later outputs are optional, and take time or a slower kernel even if nothing reads them."""
 
 
 class NoRuleError(Exception):
@@ -94,6 +97,7 @@ class Writer(Editor):
         """Replaces a Shape or a Size with its answer for one row."""
         numbers = self._traced.numbers[node.outputs[0]]
         new = self.op("Identity", self.constant(numbers))
+        self.graph.insert_before(node, self.graph[-1])  # Its readers may be kept as they are.
         self.replace(node, [new])
         self._traced.shapes[new], self._traced.numbers[new] = numbers.shape, numbers
 
@@ -124,7 +128,9 @@ class Writer(Editor):
     ) -> list[ir.Value]:
         """The node's op on other inputs, under its name. An attribute of None is removed."""
         attributes = {k: v for k, v in {**node.attributes, **changed}.items() if v is not None}
-        outputs = [ir.Value(name=self._name() if old.name else "") for old in node.outputs]
+        bare = node.op_type in _WITH_EXTRAS and not any(map(is_used, node.outputs[1:]))
+        kept = node.outputs[:1] if bare else node.outputs
+        outputs = [ir.Value(name=self._name() if old.name else "") for old in kept]
         ir.node(
             node.op_type,
             [*inputs],
