@@ -60,8 +60,7 @@ def test_overwritten_emptied_or_deleted_weights_change_nothing(tmp_path, any_siz
         np.testing.assert_array_equal(play(policy, [np.int64(39)])[0], TABLE[39])
 
 
-def test_large_weights_are_not_held_twice(tmp_path, monkeypatch):
-    monkeypatch.setattr(graph, "MAX_INLINE_BYTES", 0)
+def test_large_weights_are_not_held_twice(tmp_path, any_size):
     load_policy(lookup(tmp_path / "small"))  # Whatever is imported for it.
     text = "(float[1, 4096] obs) => (float[1, 8192] actions) { actions = MatMul(obs, w) }"
     weights = np.ones((4096, 8192), np.float32)
@@ -95,6 +94,15 @@ def test_weights_in_a_branch_or_a_constant_are_kept_too(tmp_path, any_size):
     policy = load_policy(externalize(path, model))
     overwrite(tmp_path)
     np.testing.assert_array_equal(play(policy, [np.int64(3)])[0], 2 * TABLE[3])
+
+
+def test_a_large_constant_is_read_wherever_it_is_kept(tmp_path, any_size):
+    """To narrow a file that is fixed at a batch, and to see that it bounds its input."""
+    text = """(float[3, 2048] obs) => (float[3, 2048] actions) {
+        scaled = Mul(obs, scale)  actions = Tanh(scaled) }"""
+    path = graphs.write(tmp_path / "m.onnx", text, first=TABLE, scale=np.full((3, 2048), 2, "f4"))
+    (action,) = play(load_policy(externalize(path)), [np.r_[np.inf, np.ones(2047)]])
+    np.testing.assert_allclose(action[:2], [1, np.tanh(2)], 1e-6)
 
 
 def test_a_device_pass_is_loaded_again_without_the_files(tmp_path, any_size):

@@ -195,6 +195,20 @@ def test_a_graph_that_has_its_batch_axis_gains_no_node(tmp_path):
     ]
 
 
+def test_what_nothing_reads_is_left_out(tmp_path):
+    text = """(float[1, 1, 4] obs) => (float[1, 3] actions) {
+        y, places = MaxPool <kernel_shape = [2]> (obs)  actions = Reshape(y, shape) }"""
+    model = onnx.load(write(tmp_path / "m.onnx", text, shape=np.array([1, 3])))
+
+    def run(traced):
+        names, row = [value.name for value in traced.graph.output], np.ones((1, 1, 4), "f4")
+        return dict(zip(names, plain_session(traced).run(names, {"obs": row}), strict=True))
+
+    graph = vmap(model, {"obs": (1, 4)}, run).graph
+    assert [(node.op_type, len(node.output)) for node in graph.node] == [("MaxPool", 1)]
+    assert not graph.initializer
+
+
 @pytest.mark.filterwarnings("error")
 def test_a_half_precision_model_loads_without_a_warning(tmp_path):
     text = "(float16[1, 4096] obs) => (float16[1, 4096] actions) { actions = Tanh(obs) }"

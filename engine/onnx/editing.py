@@ -47,7 +47,7 @@ class Editor:
         return self.initializer(ir.Tensor(np.array(values, dtype, order="C"), name=self._name()))
 
     def initializer(self, tensor: ir.TensorProtocol) -> ir.Value:
-        value = ir.val(tensor.name, tensor.dtype, tensor.shape, const_value=tensor)
+        value = ir.val(tensor.name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)
         self.graph.register_initializer(value)
         return value
 

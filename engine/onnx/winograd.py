@@ -174,7 +174,7 @@ class _Rewriter(Editor):
             outputs, inputs, *_ = weights.shape
             taps = weights.transpose(2, 3, 1, 0).reshape(-1, inputs, outputs)
             if by_tiles:
-                matrices = np.tensordot(_in_2d(_evaluation(3)), taps, 1)
+                matrices = np.tensordot(_in_2d(_evaluation(3)).astype(np.float32), taps, 1)
             else:
                 matrices = taps.reshape(1, -1, outputs)
             self._matrices[key] = [self._weight(matrix) for matrix in matrices]
