@@ -19,9 +19,7 @@ from ..core.specs import ModelSpec
 from .forward import Forward
 from .options import LOSSY_OPTIONS, DeviceChoice, parse_device
 from .overlapping import OverlappingPolicy
-from .pairs import Pairs
 from .policy import Policy
-from .python import PythonForward
 
 if TYPE_CHECKING:
     from .text.checkpoint import Checkpoint
@@ -60,9 +58,10 @@ def _load_bundle(bundle: Bundle, device: DeviceChoice, *, check: bool) -> tuple[
         forward.adopt(pipeline)
         kind = OverlappingPolicy if OverlappingPolicy.suits(forward, pipeline) else Policy
         policy = kind(forward, pipeline, _spec(bundle, profile, forward, pipeline))
-        if bundle.manifest.denoiser is None:  # Its first run is as nothing beside its steps.
-            policy.warm_up([1, 2])
+        policy.warm_up(_warm_up_sizes(bundle, profile, forward))
     if PAIRS in profile.files:
+        from .pairs import Pairs
+
         pairs = Pairs.load(bundle.folder / PAIRS)
         try:
             found = {"count": len(pairs.steps), "difference": pairs.verify(policy, profile)}
@@ -72,6 +71,15 @@ def _load_bundle(bundle: Bundle, device: DeviceChoice, *, check: bool) -> tuple[
             raise PolicyError(f"{error}{hint * bool(lossy)}") from None
         policy.spec = replace(policy.spec, findings={**policy.spec.findings, "pairs": found})
     return policy, profile
+
+
+def _warm_up_sizes(bundle: Bundle, profile: Profile, forward: Forward) -> list[int]:
+    if bundle.manifest.denoiser is not None:  # Its first run is as nothing beside its steps.
+        return []
+    if forward.findings.get("device") != "cpu":
+        return [1, 2]
+    # The proof has run the graph. That leaves the adapters, which a replay of the pairs warms too.
+    return [] if PAIRS in profile.files else [1]
 
 
 def load_language_bundle(bundle: Bundle, device: DeviceChoice) -> "LanguageModel":
@@ -176,6 +184,8 @@ def _profile(bundle: Bundle, model_files: Sequence[str], *, check: bool) -> Prof
 
 
 def _python_forward(bundle: Bundle) -> Forward:
+    from .python import PythonForward
+
     if all(declared.state is not None for declared in bundle.manifest.inputs.values()):
         raise PolicyError(f"{bundle.folder / MANIFEST}: a Python model needs its [inputs] declared")
     claim_modules(bundle.folder)
@@ -185,6 +195,8 @@ def _python_forward(bundle: Bundle) -> Forward:
 
 
 def _load_factory(name: str) -> RuntimeModel:
+    from .python import PythonForward
+
     model = _make(name, Path.cwd(), RuntimeModel)
     if isinstance(model, RuntimeModel):
         return model

@@ -37,7 +37,8 @@ class OnnxForward(Forward):
         self._roles, self._ports = prepared.roles, prepared.inputs
         self._outputs, self._shapes = prepared.roles.outputs, prepared.chunk_shapes
         self._pools = HostPools(prepared.state) if prepared.state else None
-        self._row_s = _time_a_row(prepared, self._session)
+        # A heavy graph's threads and slices don't depend on its speed.
+        self._row_s = 0.0 if graph.is_heavy else _time_a_row(prepared, self._session)
         self._row_threads = 1 if graph.is_heavy else pass_threads()
         # A pass that is split over every core leaves the loop none to run on in any case.
         self.max_inline_s = 0.004 if self._row_threads == usable_cpus() else 0.001
@@ -105,6 +106,6 @@ def _time_a_row(prepared: Prepared, session: Session) -> float:
         start = time.perf_counter()
         session.run(inputs, prepared.roles.outputs)
         best_s = min(best_s, (time.perf_counter() - start) / num_rows)
-        if best_s > 0.001:
+        if best_s > 0.001 or best_s * num_rows > 0.003:
             break  # Slow enough that a closer figure would change nothing.
     return best_s
