@@ -42,7 +42,7 @@ class Chain:
             if not indices or max(indices) >= self.size:
                 raise self._error("reorder", f"expected indices from 0 to {self.size - 1}")
             order = np.array(indices)
-            self._add("reorder", lambda x: x[..., order], len(order))
+            self._add("reorder", lambda x: x.take(order, -1), len(order))
 
     def place(self, indices: list[int] | None) -> None:
         """Element i goes to indices[i]."""
@@ -50,7 +50,7 @@ class Chain:
             if sorted(indices) != list(range(self.size)):
                 raise self._error("place", f"expected each of 0 to {self.size - 1} once")
             order = np.argsort(indices)
-            self._add("place", lambda x: x[..., order])
+            self._add("place", lambda x: x.take(order, -1))
 
     def rotate(self, rotation: Rotation | None) -> None:
         if rotation is None:
@@ -120,7 +120,7 @@ class Chain:
             low, high = (self.vector("clip", bound, infinite=True) for bound in bounds)
             if not (low <= high).all():
                 raise self._error("clip", "expected [low, high]")
-            self._add(f"clip {_show(low)} to {_show(high)}", lambda x: np.clip(x, low, high))
+            self._add(f"clip {_show(low)} to {_show(high)}", lambda x: x.clip(low, high))
 
     def vector(self, key: str, numbers: Numbers | Array, *, infinite: bool = False) -> Array:
         """One number, or one for each element, as float64[1] or float64[size]."""

@@ -10,6 +10,9 @@ from scipy.spatial.transform import Rotation
 from ..core.errors import InvalidInputError, listed
 from ..core.specs import Array
 
+_SCALAR_LAST = np.array([1, 2, 3, 0])
+"""SciPy's `scalar_first` does this too, at ten times the cost."""
+
 
 @dataclass(frozen=True)
 class Format:
@@ -19,8 +22,8 @@ class Format:
 
 
 def _unit(vectors: Array) -> Array:
-    lengths = np.linalg.norm(vectors, axis=-1, keepdims=True)
-    if not ((lengths > 1e-12) & np.isfinite(lengths)).all():
+    lengths = np.sqrt(np.add.reduce(vectors * vectors, -1, keepdims=True))
+    if np.count_nonzero((lengths > 1e-12) & (lengths < np.inf)) < len(lengths):
         raise InvalidInputError("a quaternion or a 6D rotation is zero, infinite or degenerate")
     return vectors / lengths
 
@@ -42,7 +45,7 @@ _FORMATS = {
     "quat_xyzw": Format(4, lambda q: Rotation.from_quat(_unit(q)), lambda r: r.as_quat(True)),
     "quat_wxyz": Format(
         4,
-        lambda q: Rotation.from_quat(_unit(q), scalar_first=True),
+        lambda q: Rotation.from_quat(_unit(q).take(_SCALAR_LAST, 1)),
         lambda r: r.as_quat(True, scalar_first=True),
     ),
     "axis_angle": Format(3, Rotation.from_rotvec, Rotation.as_rotvec),

@@ -181,7 +181,7 @@ class StateStore:
 
     def read(self, banks: Banks) -> Array:
         """A copy of each row's value: zeros at step 0."""
-        return self._values[banks.read]
+        return self._values.take(banks.read, 0)
 
     def write(self, banks: Banks, values: Array) -> None:
         if len(self._values) < banks.capacity:

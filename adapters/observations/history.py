@@ -92,8 +92,10 @@ class PastChunks:
 
     def previous_actions(self, banks: Banks, rows: Array, steps: Array, played: Array) -> Array:
         """[n, size] for n steps of the request's `rows`: what ran the step before, or zeros."""
+        found = self._marks.read(banks).take(rows, 0) == (steps - played)[:, None]
+        if self._frames == 1 and not np.count_nonzero(played) and found.all():
+            return self._chunks.read(banks).take(rows, 0)[:, 0, 0]  # At step 0, that is zeros.
         started = steps > 0
-        found = self._marks.read(banks)[rows] == (steps - played)[:, None]
         known = found.any(axis=1) & (played >= 0) & (played < np.minimum(steps, self._frames))
         if (unknown := started & ~known).any():
             faults = {
@@ -109,6 +111,9 @@ class PastChunks:
     def remember(self, banks: Banks, steps: Array, chunks: Array) -> None:
         flat = chunks.reshape(len(chunks), self._frames, -1)
         for store, newest in ((self._chunks, flat), (self._marks, steps + 1)):
+            if self._frames == 1:
+                store.write(banks, newest[:, None])
+                continue
             kept = store.read(banks)
             kept[:, 1:] = kept[:, :-1]
             kept[:, 0] = newest
