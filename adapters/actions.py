@@ -69,7 +69,7 @@ class ActionAdapter:
 
     @property
     def base(self) -> Feature | None:
-        """What `relative_to` adds."""
+        """The value that `relative_to` adds to the action."""
         return self._base
 
     def __call__(self, chunks: Array, now: Readings) -> Array:
@@ -110,12 +110,12 @@ class ActionAdapter:
 
 
 def _coding(action: Action, output: TensorSpec) -> Coding | None:
-    """A trainer's own scaling holds only while `[action]` does no more than pick values."""
+    """The action's coding. The output's carries over only if `[action]` just picks values."""
     if action.round:
         return "whole"
     if set(action.given()) - {"output", "chunk", "slice", "reorder", "place"}:
         return None
-    if output.coding == "distribution":  # What is picked from it is the means.
+    if output.coding == "distribution":  # The values picked from a distribution are its means.
         return "normalized"
     return output.coding if output.coding in ("normalized", "clamped", "whole") else None
 

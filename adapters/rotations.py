@@ -32,7 +32,7 @@ def _orthonormal(six: Array, axis: int) -> Rotation:
 
 
 def _unwrapped_axis_angle(rotation: Rotation) -> Array:
-    """With angles up to 2 pi, by the quaternion's sign, so that it doesn't jump at a half turn."""
+    """Axis-angle up to 2 pi, keeping the quaternion's sign, so it is continuous at a half turn."""
     quaternion = rotation.as_quat()
     sine = np.linalg.norm(quaternion[:, :3], axis=1, keepdims=True)
     return quaternion[:, :3] * (2 * np.arctan2(sine, quaternion[:, 3:]) / np.maximum(sine, 1e-300))

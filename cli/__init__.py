@@ -8,10 +8,10 @@ from ..core.errors import MotorpoolError
 
 
 def main() -> None:
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its errors reach us as exceptions too.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC's errors also come as exceptions.
     from .app import app  # Worker processes import this module too, and have no use for it.
 
-    # A shell starts background jobs with SIGINT ignored, and schedulers stop them with SIGTERM.
+    # A shell ignores SIGINT in background commands, and Slurm or Kubernetes send SIGTERM.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:

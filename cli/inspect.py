@@ -57,9 +57,9 @@ def inspect(
 
 
 def _describe(model: Mapping[str, Any]) -> list[str]:
-    plan, profile, pairs = model.get("plan", {}), model.get("profile", {}), model.get("pairs")
+    pipeline, profile, pairs = model.get("plan", {}), model.get("profile", {}), model.get("pairs")
     language = [(key.replace("_", " "), v) for key, v in model.get("language", {}).items()]
-    if language and not plan:
+    if language and not pipeline:
         named = [(key, model.get(key)) for key in ("alias", "source", "version")]
         return table([*named, *_device(model), *language])
     batched = {True: "yes", False: "no, row by row", None: None}[model.get("batched")]
@@ -76,7 +76,7 @@ def _describe(model: Mapping[str, Any]) -> list[str]:
             ("batched", f"{batched}: {model['batching']}" if "batching" in model else batched),
             *language,
             ("observations", _tensors(model["observations"])),
-            *((f"input {name}", parts) for name, parts in plan.get("inputs", {}).items()),
+            *((f"input {name}", parts) for name, parts in pipeline.get("inputs", {}).items()),
             *model.get("declared", {}).items(),
             ("state", [f"{name} from {output}" for name, output in model.get("state", {}).items()]),
             ("noise", noise if model["samples"] and ("plan" in model or probed) else None),
@@ -85,7 +85,7 @@ def _describe(model: Mapping[str, Any]) -> list[str]:
                 "output",
                 ", ".join([*model.get("action_outputs", ()), *_meaning(profile, "output")]) or None,
             ),
-            ("then", ", ".join(plan.get("action", ())) or None),
+            ("then", ", ".join(pipeline.get("action", ())) or None),
             ("actions", _tensors(model["actions"]) + _meaning(profile, "action")),
             (
                 "chunk",

@@ -123,10 +123,10 @@ def serve(
                 f"two policies would be called {alias!r}; name them as ALIAS=POLICY"
             )
         sources[alias] = source
-    for port in filter(None, (settings.openpi, settings.vla_eval)):
-        if port.alias is not None and port.alias not in sources and models_dir is None:
+    for listener in filter(None, (settings.openpi, settings.vla_eval)):
+        if listener.alias is not None and listener.alias not in sources and models_dir is None:
             raise InvalidInputError(
-                f"no policy is called {port.alias!r}: {nearest(port.alias, sources)}"
+                f"no policy is called {listener.alias!r}: {nearest(listener.alias, sources)}"
             )
 
     configure_logging(log_format)

@@ -1,4 +1,4 @@
-"""A model with no weights, for testing whatever carries rows."""
+"""A model with no weights, for testing clients, servers and rollouts."""
 
 import math
 import zlib

@@ -79,7 +79,9 @@ class Piece:
 class OptionScores:
     probabilities: Sequence[float]
     conditional: bool
-    """If true they add up to 1: given that the answer is an option. If not, they leave the rest."""
+    """If true, the probabilities are given that the answer is an option, and add up to 1. If not,
+    `none_of_them` has the rest.
+    """
     none_of_them: float
     temperature: float
     """The calibration that the model's profile declares."""
@@ -88,7 +90,7 @@ class OptionScores:
 
 
 class TextModel(RuntimeModel):
-    """It stands in the registry with the policies, but gives no actions."""
+    """A language model. It is served under an alias as a policy is, but gives no actions."""
 
     spec = ModelSpec(stateful=False, seeded=False)
 
@@ -96,7 +98,7 @@ class TextModel(RuntimeModel):
         raise UnsupportedError("this is a language model: it generates text, and gives no actions")
 
     def observe_tokenizer(self, on_hit: Callable[[], None], on_miss: Callable[[], None]) -> None:
-        """If it has a tokenizer cache, it calls these, from any thread."""
+        """Registers callbacks for the tokenizer's cache, if any. Any thread may call them."""
 
     @abc.abstractmethod
     def generate(self, messages: Sequence[Message], sampling: Sampling) -> AsyncGenerator[Piece]:

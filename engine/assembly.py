@@ -74,11 +74,11 @@ def _load_bundle(bundle: Bundle, device: DeviceChoice, *, check: bool) -> tuple[
 
 
 def _warm_up_sizes(bundle: Bundle, profile: Profile, forward: Forward) -> list[int]:
-    if bundle.manifest.denoiser is not None:  # Its first run is as nothing beside its steps.
+    if bundle.manifest.denoiser is not None:  # A denoiser's set-up is negligible beside its steps.
         return []
     if forward.findings.get("device") != "cpu":
         return [1, 2]
-    # The proof has run the graph. That leaves the adapters, which a replay of the pairs warms too.
+    # The batching proof has warmed the graph. Replaying the pairs warms the adapters too.
     return [] if PAIRS in profile.files else [1]
 
 

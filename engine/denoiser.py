@@ -73,7 +73,7 @@ class Denoiser:
         self._device, self._graphs = device, graphs
         self.max_rows = _CPU_ROWS if device is CPU else _GPU_ROWS
         nodes = [*graphs.encoder.model.graph.node, *graphs.step.model.graph.node]
-        self.buckets = Buckets.for_plans(device, self.max_rows, nodes)
+        self.buckets = Buckets.for_cudnn(device, self.max_rows, nodes)
         step = _taking_all_noise(graphs.step) if self._steps_take_noise else graphs.step
         self._encoder, self._step = _load(graphs.encoder, device), _load(step, device)
         self._step_numbers = [device.upload(np.array([n])) for n in range(self._declared.steps)]
@@ -81,10 +81,10 @@ class Denoiser:
     def sample(
         self, inputs: Mapping[str, Any], noise: Array, steps: Sequence[int] | None = None
     ) -> Array:
-        """[rows, *shape], from the encoder's inputs and [rows, *self.noise.shape].
+        """Denoises to [rows, *shape], from the encoder's inputs and [rows, *self.noise.shape].
 
-        By default it takes all of the steps. They are queued on the device one behind another, so
-        all that they read is there before the first.
+        By default it takes every step. The steps are queued on the device without waiting, so all
+        their inputs are uploaded before the first.
         """
         draws = np.ascontiguousarray(noise.swapaxes(0, 1))
         feeds = self._encoder.run(inputs, [], self._conditions) | {"sample": draws[0]}
@@ -100,7 +100,7 @@ class Denoiser:
         return sample[:, self._declared.first_frame :].copy()
 
     def compare_with_cpu(self) -> Placement:
-        """Over the first, a middle and the last step. Raises PolicyError if they disagree."""
+        """Compares the first, a middle and the last step. Raises PolicyError if they disagree."""
         if self._device is CPU:
             return Placement(CPU)
         rng, count = np.random.default_rng(0), self._declared.steps
@@ -142,7 +142,7 @@ class DenoisingForward(Forward):
 
 
 def _probe(spec: TensorSpec, rng: np.random.Generator) -> Array:
-    """Two rows. Whole numbers are 1, which is valid as an id and as a length."""
+    """Two rows of test input. Integers are 1, which is valid as an id and as a length."""
     shape = [2, *(size or 16 for size in spec.shape)]
     return (rng.normal(size=shape) if spec.dtype.kind == "f" else np.ones(shape)).astype(spec.dtype)
 
@@ -172,7 +172,7 @@ def _load(graph: Graph, device: Device) -> Session:
 
 
 def _taking_all_noise(step: Graph) -> Graph:
-    """With `noise` as [steps, B, frames, size], of which each step picks its own."""
+    """The step graph, changed to take all noise as [steps, B, frames, size] and pick its own."""
     model = copy(step.model)
     for value in model.graph.input:
         if value.name == NOISE:

@@ -19,7 +19,7 @@ class DeviceLock:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._holders: list[int] = []
-        self._capturing = False  # Or waiting to, which keeps new holders out.
+        self._capturing = False  # Also set while a capture waits, to keep new holders out.
         self._tracked: list[weakref.ref[object]] = []
 
     @contextlib.contextmanager
@@ -56,8 +56,8 @@ class DeviceLock:
                 alive.clear()
 
     def track(self, owner: _T) -> _T:
-        """For an object whose destructor frees device memory, which takes no lock and can run on
-        any thread. If it is dropped during a capture, it lives until that ends.
+        """Keeps `owner` alive through any capture. Its destructor frees device memory, takes no
+        lock and can run on any thread.
         """
         with self._changed:
             self._tracked = [known for known in self._tracked if known() is not None]

@@ -37,20 +37,20 @@ class Forward(abc.ABC):
     """A pass that is known to be shorter than this may run on the event loop."""
     reproducible: bool
     findings: Mapping[str, Any]
-    """Replaced, along with `reproducible`, if a pass teaches it more of its model."""
+    """What `inspect` shows. This and `reproducible` are replaced after a late probe."""
     tolerance: float = 0.0
     options: frozenset[str] = frozenset()
-    """The device options that it has taken up."""
+    """The device options that are in effect."""
 
     @abc.abstractmethod
     def run(self, inputs: Tensors, banks: Banks | None) -> Outputs:
-        """From [rows, ...] inputs. A recurrent model reads and writes its state in `cells`."""
+        """From [rows, ...] inputs. A recurrent model reads and writes its state in `banks`."""
 
     def adopt(self, pipeline: Pipeline) -> None:  # noqa: B027
-        """Takes over whatever of the plan's work it can do better."""
+        """Takes over any of the adapters' work that it can do faster, such as on a GPU."""
 
     def forget(self, slots: Sequence[int]) -> None:  # noqa: B027
-        """Told of the slots whose episodes have ended, in case it holds more than cells."""
+        """Called with the slots of ended episodes, to free anything held outside their banks."""
 
 
 def state_faults(bad_state: Array | None) -> list[RowFault]:

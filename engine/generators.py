@@ -21,7 +21,7 @@ class _Generator(NamedTuple):
 
 
 class Generators:
-    """The global ones of Python, NumPy and PyTorch, and those of theirs that the model holds."""
+    """The global generators of Python, NumPy and PyTorch, and any that the model refers to."""
 
     def __init__(self, model: object) -> None:
         found = [
@@ -36,7 +36,7 @@ class Generators:
         self._saved = [*map(_comparable, self._states)]
 
     def rewind(self) -> bool:
-        """Puts each back as it was when it was found, and says whether any had been drawn from."""
+        """Restores each generator's first state, and says whether any had been drawn from."""
         drawn = False
         for generator, state, saved in zip(
             self._generators, self._states, self._saved, strict=True
@@ -64,7 +64,9 @@ def _comparable(state: Any) -> bytes:
 
 
 def _reachable(root: object) -> Iterator[object]:
-    """The objects that it refers to, nearest first. Modules and classes would lead to all."""
+    """The objects that `root` refers to, nearest first. Modules and classes are skipped, since they
+    lead to everything.
+    """
     seen, waiting = {id(root)}, deque([root, type(root).__call__])
     while waiting and len(seen) < _MAX_OBJECTS:
         yield (item := waiting.popleft())

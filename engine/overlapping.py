@@ -34,7 +34,7 @@ class _Waited(threading.local):
 
 
 class _Released:
-    """A lock that is held, let go for a block. A generator would cost a tenth of a small pass."""
+    """Releases a held lock for a block. `contextmanager` would cost a tenth of a small pass."""
 
     def __init__(self, lock: threading.Lock, waited: _Waited) -> None:
         self._lock, self._waited = lock, waited
@@ -47,18 +47,18 @@ class _Released:
 
 
 class OverlappingPolicy(Policy):
-    """Each call has a thread. They take turns at the episodes' state and the adapters, and calls
-    that share an episode run in the order that they came. Images are prepared out of turn.
+    """Runs each call on a thread. Calls take turns, under one lock, at the episodes' state and the
+    adapters; images are prepared outside it. Calls that share an episode run in arrival order.
     """
 
     max_in_flight = 2
 
     @staticmethod
     def suits(forward: Forward, pipeline: Pipeline) -> bool:
-        """Where it is asked for, or where cameras would keep a card waiting.
+        """Whether to overlap: if +overlap is set, or if preparing images would leave a GPU idle.
 
-        A pass on the CPU takes every core already, and work beside it only slows it. A Python
-        model names no device, and is taken to have a card.
+        A pass on the CPU takes every core already, and work beside it only slows it. A Python model
+        names no device, and is taken to have a GPU.
         """
         on_cpu = forward.findings.get("device") == "cpu"
         return "overlap" in forward.options or (pipeline.has_cameras and not on_cpu)
@@ -90,13 +90,13 @@ class OverlappingPolicy(Policy):
 
     async def reset_adapter(self, episodes: Array) -> None:
         if self._episodes is not None:
-            job = self._after([episodes], lambda: self.forget(episodes))
-            await asyncio.shield(asyncio.wrap_future(job))
+            future = self._after([episodes], lambda: self.forget(episodes))
+            await asyncio.shield(asyncio.wrap_future(future))
 
     async def release_adapter(self, timeout_s: float) -> None:
         if self._episodes is not None:
-            job = self._after(None, self._forget_all)
-            await asyncio.wait([asyncio.wrap_future(job)], timeout=timeout_s)
+            future = self._after(None, self._forget_all)
+            await asyncio.wait([asyncio.wrap_future(future)], timeout=timeout_s)
 
     def answer(self, requests: Sequence[PredictRequest]) -> list[Result]:
         with self._lock:
@@ -125,22 +125,24 @@ class OverlappingPolicy(Policy):
         return self._released
 
     def _clock(self) -> float:
-        """It stops while this call waits for its turn, so that the wait counts as queueing."""
+        """A clock that stops while this call waits for a lock, so the wait counts as queueing."""
         return time.perf_counter() - self._waited.seconds
 
     def _unfinished(self) -> dict[Future[Any], set[bytes] | None]:
         if self._running:
-            self._running = {job: held for job, held in self._running.items() if not job.done()}
+            self._running = {
+                future: held for future, held in self._running.items() if not future.done()
+            }
         return self._running
 
     def _after(self, episodes: Sequence[Array] | None, work: Callable[[], _T]) -> Future[_T]:
-        """Starts work behind what is running on these episodes, or with None on any at all."""
+        """Starts work once earlier work on these episodes has ended. None means all episodes."""
         keys: set[bytes] | None = set()
         if self._episodes is not None:
             keys = None if episodes is None else {k for e in episodes for k in e.ravel().tolist()}
         earlier = [
-            job
-            for job, held in self._unfinished().items()
+            future
+            for future, held in self._unfinished().items()
             if keys is None or held is None or not keys.isdisjoint(held)
         ]
 
@@ -148,5 +150,5 @@ class OverlappingPolicy(Policy):
             wait(earlier)  # They were submitted first, so each has a thread or has ended.
             return work()
 
-        self._running[job := self._threads.submit(run)] = keys
-        return job
+        self._running[future := self._threads.submit(run)] = keys
+        return future

@@ -10,9 +10,9 @@ _SHUFFLES, _SHUFFLES_AT_ONCE = 20_000, 100
 def has_pattern(answers: Array, *, period: int) -> bool:
     """Whether the order of the answers, [calls, values], matters. It doesn't for noise.
 
-    Calls that are `period` apart came after the same observations. Memory makes their answers
-    alike, and a counter or a queue does that for calls at some other distance. This is a
-    permutation test: noise is taken for a pattern once in 20,000 times.
+    Calls that are `period` apart came after the same observations, so memory correlates their
+    answers. A counter or a queue does so at some other lag. This is a permutation test on the
+    autocorrelation, which takes noise for a pattern once in 20,000 times.
     """
     count, spread = len(answers), answers.std(axis=0)
     scores = (answers - answers.mean(axis=0)) / np.where(spread > 0, spread, 1)
@@ -24,7 +24,7 @@ def has_pattern(answers: Array, *, period: int) -> bool:
     whole_periods = slice(period - 1, None, period)
 
     def strength(orders: Array) -> Array:
-        """For each order, the likeness at the distance where it stands out most."""
+        """For each order of the answers, the strongest autocorrelation at any lag."""
         pairs = likeness.take((count * orders).take(earlier, axis=1) + orders.take(later, axis=1))
         sums = np.add.reduceat(pairs, num_pairs.cumsum() - num_pairs, axis=1)
         periodic = sums[:, whole_periods].sum(axis=1) / np.sqrt(num_pairs[whole_periods].sum())

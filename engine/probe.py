@@ -22,7 +22,7 @@ from .probe_rows import candidates, same_row
 _T = TypeVar("_T")
 
 _BUDGET_S = 0.25
-"""For each stage. Once it is spent, a stage makes only the calls that it can't do without."""
+"""The time for each stage of the probe. Past it, a stage makes only its essential calls."""
 _REPEAT_TOLERANCE = 1e-5
 """As a share of the output's size. A GPU's sums, or a JIT's second compilation, round otherwise."""
 _BATCH_TOLERANCE, _HALF_BATCH_TOLERANCE = 1e-3, 3e-2
@@ -39,9 +39,9 @@ class Verdict:
     refusal: str | None
     """Why it isn't batched."""
     difference: float = 0.0
-    """Of batched rows from single calls, as a share of the output's size."""
+    """How far batched rows are from single calls, as a share of the output's size."""
     final: bool = True
-    """False if the model took only one row, so that the next one that comes will tell more."""
+    """False if the model accepted only one distinct row, so it is probed again on the next."""
 
 
 class Probe:
@@ -64,7 +64,7 @@ class Probe:
         self._collect(others)
         if self._num_draws or len(self._rows) == 1:
             again = self._call(first)
-            if self._num_draws:  # The first answer's noise wasn't that which the others repeat.
+            if self._num_draws:  # The first answer was drawn before the generators were saved.
                 self._answers[0] = again
         varying = self._find_varying_row()
         if varying is not None:
@@ -141,13 +141,15 @@ class Probe:
             )
         ):
             raise RemembersError("its answer to an observation depends on the calls before")
-        # A choice among a few answers hides most of a pattern.
+        # A discrete action hides most of a pattern, so it gets a second test.
         is_choice = not changes or len({values.tobytes() for values in flat}) < len(flat)
         if is_choice and not self._comes_back(row):
             raise RemembersError("its answer to an observation changed, and then stayed so")
 
     def _comes_back(self, row: Tensors) -> bool:
-        """On one row over and over, noise returns to an answer that it left. Memory settles."""
+        """Whether repeating one row brings back an earlier answer. Noise does, and memory
+        converges.
+        """
         seen = [self._call(row)]
         for _ in _in_budget(range(2000), at_least=_MIN_REPEATS, budget_s=1):
             if _gap(answer := self._call(row), seen[-1]) > _REPEAT_TOLERANCE:
@@ -161,7 +163,7 @@ class Probe:
         try:
             return self._call(inputs)
         except BrokenReplyError:
-            # A queue of actions has the rows of the call that filled it, until it runs out.
+            # A model that queues actions answers with the old batch size until its queue is empty.
             for _ in _in_budget(range(_LONGEST_QUEUE)):
                 with contextlib.suppress(BrokenReplyError):
                     self._call(inputs)

@@ -1,4 +1,4 @@
-"""The rows that a Python model is probed with: real ones, and others made in their likeness."""
+"""The rows that a Python model is probed with: real ones, and perturbed copies of them."""
 
 from collections.abc import Iterator, Sequence
 
@@ -10,13 +10,13 @@ _SCALES = (0.3, 0.5, 1.0, 0.1, 1.0, 2.0, 0.5, 1.0, 3.0, 0.05, 10.0)
 
 
 def candidates(first: Tensors, others: Sequence[Tensors]) -> Iterator[list[Tensors]]:
-    """For each row after the first, the forms to try in turn, since the model may refuse some.
+    """For each row after the first, the variants to try in turn, since the model may refuse some.
 
-    One in its likeness comes first, as the other real rows may all be the same.
+    A perturbed row comes before the other real ones, which may all be the same.
     """
     rng = np.random.default_rng(0)
     for number, scale in enumerate(_SCALES):
-        # The first only adds, for a model that takes nothing negative and has time for no more.
+        # The first adds only positive noise, for a slow model that refuses negative values.
         varied = {k: _varied(v, scale, rng, signed=number > 0) for k, v in first.items()}
         measured = {key: varied[key] for key, values in first.items() if _is_measured(values)}
         yield [varied, {**first, **measured}]
@@ -41,6 +41,6 @@ def _varied(values: Array, scale: float, rng: np.random.Generator, *, signed: bo
         limit = np.finfo(values.dtype).max
         moved = values + scale * noise * np.maximum(np.abs(values), 1)
         return moved.clip(-limit, limit).astype(values.dtype)
-    # No id is above those seen, or 1: on a GPU, one that is out of range breaks every later call.
+    # Ids stay within those seen, or 1: on a GPU, one out of range breaks every later call.
     high = 255 if _is_measured(values) else int(values.max(initial=1))
     return rng.integers(0, high, values.shape, values.dtype, endpoint=True)

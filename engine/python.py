@@ -61,7 +61,8 @@ class PythonForward(Forward):
                 self._state[name] = declared.state, StateStore(shape, dtype)
         self._state_outputs = [output for output, _ in self._state.values()]
         self._settled = False
-        self._only_row: Tensors | None = None  # While a probe has found no other that it takes.
+        # Set while the probe has found only one row that the model accepts.
+        self._only_row: Tensors | None = None
         self._refusal: str | None = None
         self.findings = {
             "probed": False,
@@ -74,7 +75,7 @@ class PythonForward(Forward):
             name: np.zeros([1, *(size or 1 for size in spec.shape)], spec.dtype)
             for name, spec in self._inputs.items()
         }
-        # Cell 1 is the spare of slot 0, which no episode has.
+        # Bank 1 is the spare of slot 0, which no episode has.
         zeros = self._with_state(zeros, Banks(np.array([0]), np.array([1]), capacity=2))
         try:
             answer = self._call(zeros)
@@ -156,7 +157,7 @@ class PythonForward(Forward):
                 return
             rows.insert(0, known)
         answer = self._call(rows[0])
-        if known is None and non_finite_rows(answer) is not None:  # It would show nothing.
+        if known is None and non_finite_rows(answer) is not None:  # NaN can't be compared.
             raise BrokenReplyError("the model's output holds NaN or infinity")
         try:
             # A request's arrays are the client's again once it is answered.

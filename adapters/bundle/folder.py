@@ -32,7 +32,7 @@ class Profile(Declarations, frozen=True, kw_only=True):
 
     @property
     def version(self) -> str:
-        """Names the behaviour, so it leaves out the recorded pairs and the files' names."""
+        """A hash of what decides the policy's behaviour: not the pairs, nor the files' names."""
         digests = sorted(digest for name, digest in self.files.items() if name != PAIRS)
         return hashlib.sha256("".join(digests).encode()).hexdigest()[:16]
 
@@ -72,7 +72,7 @@ class Bundle:
 
     @property
     def is_language_model(self) -> bool:
-        """Rather than a policy, which has a prompt."""
+        """Whether it is a bare language model: a decoder with no policy's prompt."""
         return self.manifest.decoder is not None and not self.manifest.prompt
 
     @property
@@ -80,7 +80,9 @@ class Bundle:
         return [self.folder / name for name in self.manifest.models]
 
     def files_of(self, beside: Sequence[Sequence[str]]) -> list[str]:
-        """Relative to the bundle's folder, from the names of the files beside each model."""
+        """The models' files, relative to the bundle's folder. `beside` has each model's files,
+        relative to that model's own folder.
+        """
         pairs = zip(self.manifest.models, beside, strict=True)
         return [(Path(model).parent / name).as_posix() for model, names in pairs for name in names]
 
@@ -130,7 +132,7 @@ def names_factory(source: str) -> bool:
 
 
 def _hash_text(path: Path) -> str:
-    """Without a byte order mark and with LF line ends, which git and editors change unasked."""
+    """Ignores a byte order mark and the kind of line end, which git and editors change unasked."""
     return hashlib.sha256(read_text(path, max_bytes=MAX_STATISTICS_BYTES).encode()).hexdigest()
 
 

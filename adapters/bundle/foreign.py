@@ -98,7 +98,7 @@ def explain_file(path: Path) -> str | None:
 
 
 def explain_folder(path: Path) -> str | None:
-    """Likewise, for a folder with neither policy.toml nor an ONNX file."""
+    """As `explain_file`, for a folder with neither policy.toml nor an ONNX file."""
     return _by_names([entry.name for entry in itertools.islice(path.glob("*"), _MAX_NAMES)])
 
 

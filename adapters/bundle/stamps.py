@@ -12,7 +12,7 @@ from ...core.errors import PolicyError
 
 
 class Stamps:
-    """What the file system said of each file, from before it was first read."""
+    """Each file's inode, size and times, from before it was first read."""
 
     def __init__(self) -> None:
         self._first: dict[Path, tuple[int, ...] | None] = {}

@@ -25,7 +25,7 @@ class Statistics:
                 raise PolicyError(f"{path} isn't JSON: {error}") from None
 
     def centre_and_spread(self, normalize: Normalize) -> tuple[Array, Array]:
-        """Every method as (x - centre) / spread. Raises ValueError, for the caller to place."""
+        """Any method as (x - centre) / spread. The caller adds the key to a ValueError."""
         entry, epsilon = self._entry(normalize.key), normalize.epsilon
         if normalize.method != "mean_std":
             low, high = self._vectors(entry, *_RANGES[normalize.method])

@@ -33,7 +33,7 @@ class Camera:
 
     Many threads may use it at once. It moves pixels with OpenCV, since NumPy is many times slower
     where the last axis is as short as three channels. Channels that aren't colors, such as stacked
-    frames, go through it one plane at a time.
+    images, go through it one plane at a time.
     """
 
     def __init__(
@@ -47,8 +47,8 @@ class Camera:
         floats: bool,
         where: str,
     ) -> None:
-        """`shape` is the raw image's, if declared. `per_channel` follows the value range.
-        `floats` is whether the model takes them.
+        """`shape` is the raw image's, if declared. `per_channel` is applied after scaling to
+        `image.range`. `floats` is whether the model's input is a float type.
         """
         _check(image, where)
         channels.check(image, where)
@@ -84,7 +84,7 @@ class Camera:
             np.dtype(np.uint8),
             image=_ORDERS[image.layout, self._colors if self._raw_count == 3 else None],
         )
-        # Whatever is done to values is done once to each of the 256 levels, and then looked up.
+        # The arithmetic is done once for each of the 256 levels, and pixels then look it up.
         levels = self._convert(np.arange(256.0)[:, None].repeat(count, axis=1))
         self._levels = np.ascontiguousarray(levels.T, np.float32)
         self._interleaved_levels = levels.astype(np.float32)[None]
@@ -94,7 +94,7 @@ class Camera:
         self.dtype = np.dtype(np.float32 if floats or self.table is None else np.uint8)
 
     def leave_as_pixels(self) -> None:
-        """From now on it writes uint8 pixels, channels last, and leaves `table` to the caller."""
+        """Makes `write` give uint8 pixels, channels last. The caller then applies `table`."""
         if self._planar:
             self.shape = (*self.shape[1:], self.shape[0])
         self.dtype, self._planar = np.dtype(np.uint8), False
@@ -102,10 +102,12 @@ class Camera:
     def write(self, image: bytes | Array, out: Array) -> None:
         """Fills a contiguous array of its `shape` and `dtype`, from a raw image or a file."""
         if self._colors is None:
-            self._write_planes([self._resize(self._frame(p)) for p in self._planes(image)], out)
+            self._write_planes(
+                [self._resize(self._orient_and_crop(p)) for p in self._planes(image)], out
+            )
             return
         is_file = isinstance(image, bytes)
-        pixels = self._frame(self._decode(image) if is_file else self._raw(image))
+        pixels = self._orient_and_crop(self._decode(image) if is_file else self._raw(image))
         is_bgr = self._colors == "bgr" and not is_file
         if self._model_colors == "gray":
             self._write_planes([self._resize(_gray(pixels, is_bgr=is_bgr))], out)
@@ -113,7 +115,7 @@ class Camera:
         if self._colors == "rgba" != self._model_colors:
             pixels = cv2.cvtColor(pixels, cv2.COLOR_RGBA2RGB)
         pixels = self._resize(pixels)
-        # Colors are treated alike until here, where there are usually fewest pixels to swap.
+        # Red and blue are swapped only now, after resizing, when there are usually fewer pixels.
         if (self._model_colors == "bgr") != is_bgr:
             pixels = cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR)
         if not self._planar:
@@ -190,7 +192,7 @@ class Camera:
         if not height * width or self._raw_size not in ((None, None), (height, width)):
             raise self._invalid(f"expected {self.spec}, got a height of {height}, width {width}")
 
-    def _frame(self, pixels: Array) -> Array:
+    def _orient_and_crop(self, pixels: Array) -> Array:
         image = self._image
         if image.flip is not None:
             pixels = cv2.flip(pixels, _FLIPS[image.flip])
@@ -225,13 +227,15 @@ class Camera:
 
 
 def _gray(pixels: Array, *, is_bgr: bool) -> Array:
-    """By Pillow, since OpenCV rounds some colors to another level."""
+    """Converts with Pillow, since OpenCV rounds some colors to another level."""
     colors = cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB) if is_bgr else pixels
     return np.asarray(PIL.Image.fromarray(colors).convert("L"))
 
 
 def _as_line(levels: Array) -> Array | None:
-    """The gains and offsets, [n, n + 1], that make these [256, n] values. None if clipped."""
+    """The affine matrix, [n, n + 1], that gives these [256, n] values. None if clipping has made
+    them nonlinear.
+    """
     gains, offsets = (levels[-1] - levels[0]) / 255, levels[0]
     straight = np.arange(256)[:, None] * gains + offsets
     if not (np.abs(straight - levels) <= 1e-12 * np.abs(levels).max(axis=0)).all():

@@ -9,7 +9,7 @@ _COUNTS = {"gray": 1, "rgb": 3, "bgr": 3, "rgba": 4}
 
 
 def settled(image: Image, shape: list[int] | None, fitting: int | None) -> str | int:
-    """What `channels` is, where it may have been left out.
+    """The image's `channels`, inferred if policy.toml leaves it out.
 
     `shape` is the raw image's, if declared, and `fitting` the count that the model has room for.
     """
@@ -25,7 +25,7 @@ def settled(image: Image, shape: list[int] | None, fitting: int | None) -> str |
 
 
 def fitting_count(image: Image, model_shape: tuple[int, ...], history: int) -> int | None:
-    """The channels of each of `history` images that fill the input. None if it doesn't show."""
+    """How many channels each of `history` images needs to fill the input. None if unclear."""
     if image.model_layout == "hw":
         return 1
     if len(model_shape) < 3:
@@ -34,10 +34,10 @@ def fitting_count(image: Image, model_shape: tuple[int, ...], history: int) -> i
     count, opposite = (first, last) if image.model_layout == "chw" else (last, first)
     if opposite == 3 and count > 4 * history:  # Far likelier a color image with the wrong layout.
         return None
-    frames = math.prod(model_shape[:-3])
-    if frames == history:
+    num_images = math.prod(model_shape[:-3])
+    if num_images == history:
         return count
-    return count // history if frames == 1 and count % history == 0 else None
+    return count // history if num_images == 1 and count % history == 0 else None
 
 
 def raw_count(image: Image) -> int:

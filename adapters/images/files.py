@@ -17,7 +17,7 @@ _MODES = {1: "L", 2: "LA", 4: "RGBA"}
 
 
 class PixelTable(NamedTuple):
-    """All that is left to do to a camera's 8-bit pixels."""
+    """A lookup table from a camera's 8-bit pixels to the model's values."""
 
     levels: Array
     """float32[channels, 256]: each channel's value for each level."""
@@ -45,13 +45,14 @@ def rgb_pixels(file: PIL.Image.Image, data: bytes) -> Array:
     # may have different versions of it, which differ in how they fill in a progressive file's
     # missing scans. So those go to Pillow, as does any file that draws so much as a warning.
     if file.format == "JPEG" and "progressive" not in file.info:
-        room = np.empty((file.height, file.width, 3), np.uint8)  # Bounds it to the checked size.
+        # Limits the decoder to the checked size.
+        buffer = np.empty((file.height, file.width, 3), np.uint8)
         with contextlib.suppress(ValueError):
             pixels = simplejpeg.decode_jpeg(
-                data, "RGB", fastdct=False, fastupsample=False, buffer=room, strict=True
+                data, "RGB", fastdct=False, fastupsample=False, buffer=buffer, strict=True
             )
-            if pixels.shape == room.shape:
-                return room
+            if pixels.shape == buffer.shape:
+                return buffer
     return np.asarray(file if file.mode == "RGB" else file.convert("RGB"))
 
 

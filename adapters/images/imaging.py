@@ -1,4 +1,4 @@
-"""Runs all the images of a batch, of every row and camera, as one set of jobs for all cores."""
+"""Prepares all the images of a batch, of every row and camera, together on all cores."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -20,18 +20,18 @@ if TYPE_CHECKING:
 _MIN_SPREAD_BYTES = 128 * 128 * 3
 """The work on a raw image up to this size is mostly Python's, so threads would only slow it."""
 SMALL_BYTES = 256 * 256 * 3
-"""One up to this size takes less time than a hop to a thread and back."""
+"""An image up to this size takes less time than a hop to a thread and back."""
 
 
 def prepare(cameras: "Mapping[Camera, bool]", batch: Gathered) -> None:
-    """Fills in the frames' `images`. The cameras that are marked true see history rows too."""
+    """Fills in the readings' `images`. A camera that maps to True also gets the history rows."""
     rows = range(len(batch.now.steps))
-    jobs, spread = _jobs(cameras, batch.now, rows)
+    writes, spread = _writes(cameras, batch.now, rows)
     if batch.past is not None and batch.counts is not None:
         owners = np.repeat(rows, batch.counts).tolist()
-        more, large = _jobs(filter(cameras.get, cameras), batch.past, owners)
-        jobs, spread = jobs + more, spread or large
-    if faults := [fault for fault in run_all(jobs, spread=spread) if fault]:
+        more, large = _writes(filter(cameras.get, cameras), batch.past, owners)
+        writes, spread = writes + more, spread or large
+    if faults := [fault for fault in run_all(writes, spread=spread) if fault]:
         first = {fault.row: fault for fault in reversed(faults)}
         raise RowsRefusedError([first[row] for row in sorted(first)])
 
@@ -58,24 +58,24 @@ def _is_small_file(data: object) -> bool:
     try:
         with open_image(data, "") as file:
             return 3 * file.height * file.width <= _MIN_SPREAD_BYTES
-    except Exception:  # Whatever is wrong is found again by its row's own job.
+    except Exception:  # `prepare` finds the same error, and makes it that row's fault.
         return False
 
 
-def _jobs(
-    cameras: "Iterable[Camera]", frames: Readings, rows: Sequence[int]
+def _writes(
+    cameras: "Iterable[Camera]", readings: Readings, rows: Sequence[int]
 ) -> tuple[list[Callable[[], RowFault | None]], bool]:
-    """One for each image, and whether any is worth a thread. `rows` has each frame's row."""
-    jobs: list[Callable[[], RowFault | None]] = []
+    """A call for each image, and whether any is worth a thread. `rows` has each reading's row."""
+    writes: list[Callable[[], RowFault | None]] = []
     large = False
     for camera in cameras:
-        images = frames.observations[camera.key].tolist()
-        outs = frames.images[camera] = np.empty((len(rows), *camera.shape), camera.dtype)
+        images = readings.observations[camera.key].tolist()
+        outs = readings.images[camera] = np.empty((len(rows), *camera.shape), camera.dtype)
         large = large or camera.size > _MIN_SPREAD_BYTES
         for index, image in enumerate(images):
-            jobs.append(functools.partial(_write, camera, image, outs[index], rows[index]))
+            writes.append(functools.partial(_write, camera, image, outs[index], rows[index]))
             large = large or isinstance(image, bytes) or image.size > _MIN_SPREAD_BYTES
-    return jobs, large
+    return writes, large
 
 
 def _write(camera: "Camera", image: bytes | Array, out: Array, row: int) -> RowFault | None:

@@ -1,7 +1,8 @@
 """Resizes a uint8 plane, RGB or RGBA, with Pillow's exact result or without antialiasing.
 
-Each has a plain way, which defines the result, and a quick one. The quick ways lean on details that
-their libraries don't promise, so each must match the plain way for a size before it is used for it.
+Each method has a plain implementation, which defines the result, and a quick one. The quick ones
+rely on undocumented details of their libraries, so for each size they must first match the plain
+one on a test image.
 """
 
 import functools
@@ -33,12 +34,13 @@ _WIDEST_SUPPORT = 3
 _STRIP_PIXELS = 2**16
 """So many pixels stay in a core's own cache as int32."""
 _MIN_WEIGHTED_PIXELS = 2**12
-"""Below this, Pillow's one call beats SciPy's several. And a result this large can't match Pillow's
-by chance, where Pillow takes its passes in the other order, as it does for some shapes."""
+"""Below this, Pillow is faster than SciPy. It also keeps the test image large enough not to match
+by chance, for the shapes where Pillow takes its two passes in the other order.
+"""
 _MAX_QUICK_EDGE, _MAX_QUICK_SCALE = 4096, 32
-"""These bound what a client can make it spend on weights, by sending ever new sizes."""
+"""Limits on the cost of building weights, since a client may send ever new sizes."""
 _MAX_OPENCV_SHRINK = 25
-"""OpenCV needs every pixel as a float, and the plain way only those that it samples."""
+"""Past this ratio the plain way wins: it converts only the sampled pixels to float."""
 _MAX_OPENCV_ERROR = 2e-4
 """In levels, along each axis."""
 
@@ -53,7 +55,7 @@ def resize(pixels: Array, size: Size, interpolation: str) -> Array:
 
 @functools.lru_cache(64)
 def chosen_way(source: Size, size: Size, interpolation: str, pixel: Shape = (3,)) -> Resize:
-    """`pixel` is the shape of one: (), (3,) or (4,)."""
+    """The quickest function that is right for these sizes. `pixel` is (), (3,) or (4,)."""
     if interpolation in FILTERS:
         return _like_pillow(source, size, pixel, FILTERS[interpolation])
     return _without_antialiasing(source, size, pixel)
@@ -107,9 +109,9 @@ class WeightedSums:
 
 
 def _weights(before: int, after: int, kind: PIL.Image.Resampling) -> Any:
-    """Sparse int32[after, before], read from how Pillow resizes lone bright pixels.
+    """Pillow's filter weights as sparse int32[after, before], measured by resizing impulses.
 
-    Those that are further apart than the filter reaches can share a column of the probe.
+    Impulses that are further apart than the filter's support share a column of the test image.
     """
     import scipy.sparse  # Slow to import, and many cameras never need it.
 

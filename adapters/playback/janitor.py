@@ -14,7 +14,7 @@ from ...core.specs import Array
 log = logging.getLogger(__name__)
 
 _PAUSE_S = 0.02
-"""Between calls. Among thousands of lanes some end at every step, and a call isn't cheap."""
+"""The pause between resets. Among thousands of lanes, some episodes end at every step."""
 
 
 class Janitor:
@@ -26,7 +26,9 @@ class Janitor:
         self._sweeper: Pending[None] | None = None
 
     def discard(self, episodes: Array, in_flight: Sequence[Pending[Any]]) -> None:
-        """They are reset once the predicts in flight have landed, which could else outlive that."""
+        """Resets these episodes in the background. It first waits for their predicts in flight,
+        which could otherwise create their state again.
+        """
         with self._lock:
             self._ended.append((episodes, in_flight))
             if not self._sweeping:
@@ -51,8 +53,8 @@ class Janitor:
 
     async def _reset(self, ended: list[tuple[Array, Sequence[Pending[Any]]]]) -> None:
         for _, in_flight in ended:
-            for job in in_flight:
-                await job()
+            for pending in in_flight:
+                await pending()
         episodes = np.concatenate([episodes for episodes, _ in ended])
         try:
             if len(episodes):

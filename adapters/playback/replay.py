@@ -30,7 +30,7 @@ class Replay:
         return (steps + self._lead == self._play_until) & ~self.starved(steps)
 
     def quiet_steps(self, lanes: Array, steps: Array) -> int:
-        """For how many steps from these none of the lanes asks for a chunk or switches to one."""
+        """How many steps pass before any of these lanes asks for a chunk or switches to one."""
         left = (self._play_until - steps)[lanes]
         return max(
             0, int(np.where(left >= self._lead, left - self._lead, left).min(initial=self._horizon))
@@ -52,8 +52,8 @@ class Replay:
                     else _Ensemble(len(lanes), chunk, self._ensemble)
                 )
             self._frames[key].load(np.flatnonzero(lanes), steps[lanes], chunk[:, passed:])
-        # With a lead of a whole horizon, the next chunk would be asked for at this very step. It
-        # would be this chunk again, so this one plays twice as long.
+        # When the lead equals the horizon, the next chunk would be requested at this same step and
+        # be identical. So this chunk plays for two horizons.
         doubled = not prefetched and self._lead == self._horizon
         self._predicted_at[lanes] = steps[lanes] - passed
         self._play_until[lanes] = steps[lanes] + self._horizon * (1 + doubled)

@@ -15,8 +15,8 @@ class ActionGuard:
     """Turns a model's prediction into one that the env can take."""
 
     def __init__(self, model: ModelSpec, fits: Sequence[Fit], *, frames: int, finite: bool) -> None:
-        """`frames` is how many of a chunk's frames the client will need. `finite` vouches for
-        the model's values.
+        """`frames` is how many of a chunk's frames the client will need. `finite` says that the
+        model has already checked its values for NaN and infinity.
         """
         self._finite = finite
         self._expected = model.actions or {fit.key: fit.taken for fit in fits} or None
@@ -84,7 +84,7 @@ class _Limits:
 
 
 def _round_inwards(low: Array, high: Array, dtype: np.dtype[Any]) -> tuple[Array, Array]:
-    """The bounds in a narrower type, never outside the true ones; as scalars, which are quicker."""
+    """The bounds in a narrower type, rounded inwards. Uniform ones become scalars, for speed."""
     low, high = (bound.min() if bound.min() == bound.max() else bound for bound in (low, high))
     with np.errstate(over="ignore"):
         lower, upper = low.astype(dtype), high.astype(dtype)

@@ -30,13 +30,13 @@ class Fit:
     key: str
     taken: TensorSpec
     convert: _Convert | None = None
-    """Of [rows, frames, values]. Shaping and clipping come after it."""
+    """Applied to [rows, frames, values], before shaping and clipping."""
     in_range: bool = False
-    """It can give no value outside the env's bounds."""
+    """The action is within the env's bounds by construction, so it needs no check."""
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
-        """In which it is sent: the model's, unless it has been made into other integers."""
+        """The type that the action is sent in: the model's, unless it is converted to integers."""
         if self.given is None or (self.convert is not None and self.taken.dtype.kind != "f"):
             return self.taken.dtype
         return self.given.dtype
@@ -50,7 +50,7 @@ def fit_actions(given: Specs | None, taken: Specs | None) -> list[Fit]:
         raise MisfitError("the env's actions must be numbers of a fixed shape")
     if given is None:
         return [Fit(key, None, key, spec) for key, spec in taken.items()]
-    # First, since a client's spec may be far too large to make arrays of.
+    # Checked first, since a client's spec may be far too large to make arrays of.
     if sum(map(_size, taken.values())) > sum(map(_size, given.values())):
         raise MisfitError(
             f"the env takes {describe_all(taken)}, but the policy gives {describe_all(given)}"
@@ -101,7 +101,7 @@ def _split(source: str, given: TensorSpec, taken: Specs) -> list[Fit]:
 
 
 def _alphabetical(key: str) -> list[str]:
-    """A Tuple's items keep their order, in which 10 comes after 9."""
+    """A sort key for a leaf's path. Numbers sort by value, so a Tuple's items keep their order."""
     return [name.zfill(9) if name.isdecimal() else name for name in key.split("/")]
 
 
@@ -223,7 +223,7 @@ def _check_shape(given: TensorSpec, taken: TensorSpec) -> None:
 
 
 def _counts(taken: TensorSpec) -> list[int]:
-    """How many choices each value of a discrete action has. Empty if there is no end to them."""
+    """How many choices each value of a discrete action has. Empty if it is unbounded."""
     if taken.bounds is None:
         return []
     low, high = (_flat(bound, taken) for bound in taken.bounds)

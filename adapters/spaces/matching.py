@@ -11,8 +11,8 @@ from .pixels import with_envs_pixels
 
 
 def match(spec: ModelSpec, spaces: Spaces, playback: Playback) -> tuple[ModelSpec, list[Fit]]:
-    """The model's spec as a route presents it, with the env's actions and the agreed horizon; and
-    where each of those actions comes from.
+    """The spec that the client sees, with the env's actions and the agreed horizon; and where each
+    of those actions comes from.
     """
     presented = replace(spec, observations=with_envs_pixels(spec, spaces.observations))
     problems = [*_observation_problems(presented, spaces)]

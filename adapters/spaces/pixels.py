@@ -9,7 +9,10 @@ from ...core.specs import UNNAMED, ModelSpec, Specs
 
 
 def with_envs_pixels(spec: ModelSpec, emitted: Specs | None) -> Specs | None:
-    """The model's observations, with such images as the env emits them. Itself, if it has none."""
+    """The model's observation specs, with its "pixels" inputs in the env's shape and type.
+
+    If nothing changes, the result is `spec.observations` itself.
+    """
     if spec.observations is None or emitted is None:
         return spec.observations
     changed = {}
@@ -23,7 +26,7 @@ def with_envs_pixels(spec: ModelSpec, emitted: Specs | None) -> Specs | None:
 
 
 def as_models_pixels(request: PredictRequest, spec: ModelSpec) -> PredictRequest:
-    """From a request that has been checked against `with_envs_pixels`."""
+    """Converts the images of a request that was checked against `with_envs_pixels`."""
     observations = dict(request.observations)
     for key, wanted in (spec.observations or {}).items():
         if wanted.coding == "pixels":

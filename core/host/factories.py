@@ -38,7 +38,7 @@ def claim_modules(folder: Path) -> None:
 def explain(error: Exception) -> str:
     """An exception from a user's code in one line, with where it was raised."""
     text = f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"
-    frames = traceback.extract_tb(error.__traceback__)
-    if not frames or isinstance(error, ImportError):
+    stack = traceback.extract_tb(error.__traceback__)
+    if not stack or isinstance(error, ImportError):
         return text
-    return f"{text} ({Path(frames[-1].filename).name}, line {frames[-1].lineno})"
+    return f"{text} ({Path(stack[-1].filename).name}, line {stack[-1].lineno})"

@@ -1,4 +1,4 @@
-"""Spreads jobs over every core. It pays for jobs that spend their time outside the GIL."""
+"""Spreads calls over every core, for work that spends its time outside the GIL."""
 
 import functools
 import os
@@ -12,29 +12,29 @@ from .machine import usable_cpus
 T = TypeVar("T")
 
 
-def run_all(jobs: Sequence[Callable[[], T]], *, spread: bool = True) -> list[T]:
-    """Each job's result, in order. If it raises a job's error, no other job is still running.
+def run_all(calls: Sequence[Callable[[], T]], *, spread: bool = True) -> list[T]:
+    """Each call's result, in order. If it raises a call's error, no other call is still running.
 
-    The calling thread works too, so a busy pool delays nobody, and a job may call this itself.
-    Without `spread` it works alone, which is quicker for jobs of under about 100 µs.
+    The calling thread works too, so a busy pool delays nobody, and a call may call this itself.
+    Without `spread` it works alone, which is quicker for calls of under about 100 µs.
     """
-    if not spread or (num_helpers := min(len(jobs), usable_cpus()) - 1) < 1:
-        return [job() for job in jobs]
-    results: list[Any] = [None] * len(jobs)
-    waiting = deque(enumerate(jobs))
+    if not spread or (num_helpers := min(len(calls), usable_cpus()) - 1) < 1:
+        return [call() for call in calls]
+    results: list[Any] = [None] * len(calls)
+    waiting = deque(enumerate(calls))
 
     def work() -> None:
         while True:
             try:
-                index, job = waiting.popleft()
+                index, call = waiting.popleft()
             except IndexError:
                 return
-            results[index] = job()
+            results[index] = call()
 
     try:
         helpers = [_pool().submit(work) for _ in range(num_helpers)]
     except RuntimeError:  # The main thread has ended, and the pool with it.
-        return [job() for job in jobs]
+        return [call() for call in calls]
     try:
         work()
     finally:

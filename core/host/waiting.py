@@ -47,15 +47,15 @@ class OnLoop(Waiter):
         await asyncio.sleep(seconds)
 
     async def compute(self, work: Callable[[], T]) -> T:
-        job = asyncio.get_running_loop().run_in_executor(None, work)
-        self._computing.add(job)
+        future = asyncio.get_running_loop().run_in_executor(None, work)
+        self._computing.add(future)
         try:
-            return await job
+            return await future
         finally:
-            self._computing.remove(job)
+            self._computing.remove(future)
 
     async def let_run(self) -> None:
-        # One turn of the loop starts a predict, and a second the queue that it may be put in.
+        # A predict needs one turn of the loop to start, and another for a queue to send it on.
         earlier = self._computing.copy()
         await asyncio.sleep(0)
         if begun := self._computing - earlier:
@@ -64,7 +64,9 @@ class OnLoop(Waiter):
 
 
 class OnBusyLoop(OnLoop):
-    """For a loop that also steps simulators. Work that left it would wait behind them to return."""
+    """For a loop that also steps simulators. It computes inline, since a thread's result would have
+    to wait for their steps.
+    """
 
     async def compute(self, work: Callable[[], T]) -> T:
         return work()

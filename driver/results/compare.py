@@ -29,7 +29,7 @@ class Difference:
 class Differences:
     pairs: int
     returns: Difference | None
-    """Over the pairs that no error cut short. Where rewards are negative, a crash would win."""
+    """Over the pairs that no error cut short: with negative rewards, a crash would score best."""
     success: Difference | None
     error_free: Difference | None
     """The share of episodes that no error ended. None if that is all of them."""

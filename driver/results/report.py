@@ -24,7 +24,7 @@ def render_report(run: Run, scores: Scores, summary: Mapping[str, Any]) -> str:
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
     )
     template = environment.from_string(Path(__file__).with_name("report.html").read_text("utf-8"))
-    # Where they don't all fit, the failures are the ones to look at.
+    # If there are too many episodes for the table, the failures come first.
     shown = heapq.nsmallest(
         MAX_TABLE_ROWS, run.episodes(), lambda e: (e.success is not False, e.number)
     )

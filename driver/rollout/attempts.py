@@ -29,9 +29,11 @@ class Attempts:
     def judge(
         self, setback: Setback, *, reproducible: bool, env_works: bool
     ) -> EpisodeResult | None:
-        """The failed episode, if its error has recurred: at the same step, if reproducible.
+        """The episode as a failure, if its error has recurred (at the same step, in a reproducible
+        run). Otherwise it counts the attempt and returns None.
 
-        An env that raises at its first step is just broken, unless other episodes have finished.
+        An env that raises at its first step is taken to be broken, unless other episodes have
+        finished.
         """
         result = setback.result
         error = (setback.kind, result.steps if reproducible else 0)
@@ -61,7 +63,7 @@ class Attempts:
         return [index for index, past in self._troubled.items() if past.attempts > self._retries]
 
     def suspects(self) -> list[int]:
-        """Episodes that keep failing along with others. Alone, only the cause of it will."""
+        """Episodes that keep failing together. Run alone, only the one at fault will fail."""
         return [
             index
             for index, past in self._troubled.items()

@@ -28,7 +28,7 @@ class RayCluster(Launcher):
                 raise InvalidInputError(f"no Ray cluster answers at {address}: {error}") from None
 
     def num_workers(self, wanted: int | None) -> int:
-        # More than there are CPUs would wait for ever, and a node may have been lost meanwhile.
+        # Actors beyond the CPUs would wait for ever. They are counted anew, as nodes get lost.
         if not (cpus := _num_cpus()):
             raise InvalidInputError("the Ray cluster has no CPUs")
         return min(wanted or cpus, cpus)

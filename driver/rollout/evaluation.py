@@ -29,15 +29,15 @@ from .scorebook import Scorebook
 from .settings import VIDEO_CHOICE, Settings, Task, name_of
 from .worker import RELEASE_TIMEOUT_S
 
-Env: TypeAlias = str | Callable[..., Any] | Task
-Policy: TypeAlias = RuntimeModel | Callable[[], RuntimeModel] | str | Endpoint | PolicySource
+EnvLike: TypeAlias = str | Callable[..., Any] | Task
+PolicyLike: TypeAlias = RuntimeModel | Callable[[], RuntimeModel] | str | Endpoint | PolicySource
 
 _DEFAULT_VIDEOS = {"first": 1, "failures": 10}
 
 
 def evaluate(
-    envs: Env | Sequence[Env],
-    policy: Policy,
+    envs: EnvLike | Sequence[EnvLike],
+    policy: PolicyLike,
     settings: Settings | None = None,
     *,
     hooks: Sequence[RunHooks | StepHooks] = (),
@@ -53,8 +53,8 @@ def evaluate(
 
 
 async def evaluate_async(
-    envs: Env | Sequence[Env],
-    policy: Policy,
+    envs: EnvLike | Sequence[EnvLike],
+    policy: PolicyLike,
     settings: Settings | None = None,
     *,
     hooks: Sequence[RunHooks | StepHooks] = (),
@@ -81,7 +81,7 @@ async def evaluate_async(
                 await policy.release_adapter(RELEASE_TIMEOUT_S)
 
 
-def _source(policy: Policy) -> PolicySource:
+def _source(policy: PolicyLike) -> PolicySource:
     if isinstance(policy, PolicySource):
         return policy
     if isinstance(policy, Path) or (isinstance(policy, str) and Path(policy).exists()):

@@ -125,7 +125,9 @@ class Group:
         return next(iter(crashes.values()), None)
 
     def _in_envs(self, call: Callable[[list[int], Any], _T], lanes: list[int], values: Any) -> _T:
-        """Times a reset or step. Now and then it checks for randomness that lanes would share."""
+        """Times a reset or step. At calls 1, 2, 4, 8 and so on, it also checks whether the envs use
+        a global random generator.
+        """
         self._calls += 1
         watched = global_randomness() if self._calls & (self._calls - 1) == 0 else None
         start = time.perf_counter()

@@ -32,9 +32,9 @@ class EpisodeInfo:
     seed: int
     task: str
     metadata: Mapping[str, Any]
-    """The env's."""
+    """The env's `metadata`."""
     render: Callable[[], Any]
-    """The env's current frame."""
+    """Returns the env's current image."""
 
 
 @dataclass(frozen=True)

@@ -34,23 +34,23 @@ class Journal:
 
 
 class TimedModel(RuntimeModel):
-    """The route as a worker's groups call it.
+    """The opened model as a worker's groups call it, with each call's time put in the journal.
 
-    A model that fuses has one grouped predict in flight, and the groups that became ready behind
-    it go as the next. With any other, each group's predict goes out at once.
+    A model that fuses has one grouped predict in flight, and the groups that became ready behind it
+    go as the next. With any other, each group's predict goes out at once.
     """
 
-    def __init__(self, route: RuntimeModel, journal: Journal, *, num_groups: int) -> None:
-        self.spec, self.wants_history = route.spec, route.wants_history
-        self._route, self._journal = route, journal
-        self._predict = route.predict
-        if route.fuses_predicts and num_groups > 1:
-            self._predict = GroupQueue(route).submit
+    def __init__(self, model: RuntimeModel, journal: Journal, *, num_groups: int) -> None:
+        self.spec, self.wants_history = model.spec, model.wants_history
+        self._model, self._journal = model, journal
+        self._predict = model.predict
+        if model.fuses_predicts and num_groups > 1:
+            self._predict = GroupQueue(model).submit
 
     async def predict(self, request: PredictRequest) -> Prediction:
         journal, start = self._journal, time.perf_counter() - self._journal.env_s
         prediction = await self._predict(request)
-        # A reply that lands while the other group steps its envs isn't late for that long.
+        # Time spent meanwhile in the other group's envs isn't this request's latency.
         elapsed_s = time.perf_counter() - journal.env_s - start
         effort, timing = journal.report.effort, prediction.timing
         model_s = timing.adapt_s + timing.forward_s if timing.batch_rows else elapsed_s
@@ -63,4 +63,4 @@ class TimedModel(RuntimeModel):
         return prediction
 
     async def reset_adapter(self, episodes: Array) -> None:
-        await self._route.reset_adapter(episodes)
+        await self._model.reset_adapter(episodes)

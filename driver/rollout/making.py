@@ -63,7 +63,7 @@ def _quieten_mujoco() -> None:
 
 @functools.lru_cache(maxsize=64)
 def _warn_once(message: str) -> None:
-    # The first env has printed those about the model.
+    # Warnings about the model itself were printed when the first env was made.
     log.log(logging.DEBUG if "deprecated" in message else logging.WARNING, "MuJoCo: %s", message)
 
 

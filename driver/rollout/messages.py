@@ -14,11 +14,13 @@ from .policies import PolicySource
 from .settings import Settings, Task
 
 Blame = Literal["episode", "shared", "infrastructure"]
-"""It is shared where any of the episodes that ran together could be the cause."""
+"""What caused an error. "shared" means any of the episodes that ran together."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Assignment:
+    """One worker's share of a round."""
+
     tasks: Sequence[Task]
     number: int = 0
     workers: int = 1
@@ -39,11 +41,11 @@ class Assignment:
 
 @dataclass(frozen=True, kw_only=True)
 class Opened:
-    """A worker has its envs and its route."""
+    """What a worker reports once it has made a task's envs and opened its model."""
 
     lanes: int
     policy: dict[str, Any]
-    """Its version and horizon, and where it runs."""
+    """The policy's version and horizon, and where it runs."""
     task: str
     env_code: str | None
     """A hash of the file that defines the env's factory, if it has one."""
@@ -93,11 +95,11 @@ class Report:
     """By episode."""
     effort: Effort = field(default_factory=Effort)
     opened: Opened | None = None
-    """When it has moved on to another task, or its policy has been probed."""
+    """Set when the worker has begun another task, or its policy has been probed."""
     moving_on: bool = False
-    """It is about to make another task's envs, which may take any time."""
+    """The worker is about to make another task's envs, which may take any time."""
     unseeded: bool = False
-    """Its envs have used a generator that all lanes share."""
+    """The worker's envs have used a global random generator, which all lanes share."""
 
 
 class WorkerLostError(MotorpoolError):

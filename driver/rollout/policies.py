@@ -29,15 +29,15 @@ class PolicySource(abc.ABC):
     async def open(
         self, spaces: Spaces, playback: Playback, *, worker: int, patient: bool
     ) -> RuntimeModel:
-        """A route that stays on one version. If `patient`, it waits for a server to come back."""
+        """A model that stays on one version. If `patient`, it waits for a server to come back."""
 
-    def latest_spec(self, route: RuntimeModel) -> ModelSpec:
-        """With whatever has been found out about the model since the route was opened."""
-        return route.spec
+    def latest_spec(self, model: RuntimeModel) -> ModelSpec:
+        """The model's spec, with whatever a probe has found since `open`."""
+        return model.spec
 
-    async def close(self, route: RuntimeModel, timeout_s: float, *, last: bool) -> None:
-        """Ends a route. It is the `last` unless the worker has another task to open one for."""
-        await route.release_adapter(timeout_s)
+    async def close(self, model: RuntimeModel, timeout_s: float, *, last: bool) -> None:
+        """Releases what `open` gave. `last` is false if the worker has another task to come."""
+        await model.release_adapter(timeout_s)
 
 
 @dataclass
@@ -54,13 +54,13 @@ class Local(PolicySource):
         self._model = self._model or self.make()
         return MatchedModel(self._model, spaces, playback)
 
-    def latest_spec(self, route: RuntimeModel) -> ModelSpec:
-        return (self._model or route).spec
+    def latest_spec(self, model: RuntimeModel) -> ModelSpec:
+        return (self._model or model).spec
 
-    async def close(self, route: RuntimeModel, timeout_s: float, *, last: bool) -> None:
+    async def close(self, model: RuntimeModel, timeout_s: float, *, last: bool) -> None:
         if last and self.owned:
             self._model = None
-            await route.release_adapter(timeout_s)
+            await model.release_adapter(timeout_s)
 
 
 @dataclass

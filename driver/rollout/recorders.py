@@ -73,7 +73,7 @@ class _Video:
         self._episode, self._steps, self._file = episode, 0, io.BytesIO()
         rate = Fraction(episode.metadata.get("render_fps") or _MAX_FPS).limit_denominator(1000)
         self._every = -(-rate // _MAX_FPS)
-        self._to_frame = av.VideoFrame.from_ndarray
+        self._to_video_frame = av.VideoFrame.from_ndarray
         self._container = av.open(self._file, "w", format="mp4")
         self._stream: Any = self._container.add_stream("libx264", rate=rate / self._every)
         self._stream.options = {"crf": "26", "preset": "veryfast"}
@@ -94,7 +94,7 @@ class _Video:
         return self._file.getvalue()
 
     def _add(self, pixels: Any) -> None:
-        self._container.mux(self._stream.encode(self._to_frame(pixels, format="rgb24")))
+        self._container.mux(self._stream.encode(self._to_video_frame(pixels, format="rgb24")))
 
     def _render(self) -> Any:
         try:

@@ -38,16 +38,16 @@ class Renaming:
             history = replace(history, observations=renamed(history.observations, self.names))
         return replace(request, observations=renamed(observations, self.names), history=history)
 
-    def route(self, route: RuntimeModel) -> RuntimeModel:
-        """A route that was opened with `spaces`, under the env's keys."""
-        return _Renamed(route, self) if self.names or self.prompt is not None else route
+    def wrap(self, model: RuntimeModel) -> RuntimeModel:
+        """Presents a model that was opened with `spaces` under the env's keys."""
+        return _Renamed(model, self) if self.names or self.prompt is not None else model
 
 
 class _Renamed(RuntimeModel):
-    def __init__(self, route: RuntimeModel, renaming: Renaming) -> None:
-        self._route, self._rename, self.spec = route, renaming.request, route.spec
-        self.fuses_predicts, self.wants_history = route.fuses_predicts, route.wants_history
-        if (read := route.spec.observations) is None:
+    def __init__(self, model: RuntimeModel, renaming: Renaming) -> None:
+        self._model, self._rename, self.spec = model, renaming.request, model.spec
+        self.fuses_predicts, self.wants_history = model.fuses_predicts, model.wants_history
+        if (read := model.spec.observations) is None:
             return
         if unread := set(renaming.names.values()) - read.keys():
             key = min(unread)
@@ -57,16 +57,16 @@ class _Renamed(RuntimeModel):
             raise InvalidInputError(
                 "the policy reads no 'prompt': name its key, as in --rename prompt=task"
             )
-        self.spec = replace(route.spec, observations=read)
+        self.spec = replace(model.spec, observations=read)
 
     async def predict(self, request: PredictRequest) -> Prediction:
-        return await self._route.predict(self._rename(request))
+        return await self._model.predict(self._rename(request))
 
     async def predict_group(self, requests: Sequence[PredictRequest]) -> list[Result]:
-        return await self._route.predict_group([*map(self._rename, requests)])
+        return await self._model.predict_group([*map(self._rename, requests)])
 
     async def reset_adapter(self, episodes: Array) -> None:
-        await self._route.reset_adapter(episodes)
+        await self._model.reset_adapter(episodes)
 
     async def release_adapter(self, timeout_s: float) -> None:
-        await self._route.release_adapter(timeout_s)
+        await self._model.release_adapter(timeout_s)

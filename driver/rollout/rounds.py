@@ -24,7 +24,7 @@ MAX_DEFAULT_LANES = 64
 """For each worker: enough that a message's fixed cost is small beside its envs' steps."""
 
 _STUCK_S = 5.0
-_PASSING = (
+_TRANSIENT = (
     BackendFailedError,
     DeadlineExceededError,
     EpisodeLostError,
@@ -43,24 +43,25 @@ class Loss:
     in_flight: list[int]
 
 
-def deal(template: Assignment, episodes: Array, launcher: Launcher) -> list[Assignment]:
+def deal(base: Assignment, episodes: Array, launcher: Launcher) -> list[Assignment]:
     """Shares out the episodes, and the lanes, as evenly as they go."""
-    settings, vector = template.settings, any(task.vector for task in template.tasks)
+    settings, vector = base.settings, any(task.vector for task in base.tasks)
     wanted = settings.workers or (1 if vector else None)
     workers = max(
         1, min(launcher.num_workers(wanted), len(episodes), settings.lanes or len(episodes))
     )
-    by_the_clock = settings.rate_hz or settings.max_episode_s  # Other lanes would use up its time.
+    # Timed episodes get one lane a worker, since other lanes would use up their time.
+    by_the_clock = settings.rate_hz or settings.max_episode_s
     lanes = settings.lanes or workers * (1 if by_the_clock else MAX_DEFAULT_LANES)
-    if len(template.tasks) > 1:
-        episodes = episodes[np.argsort(episodes % len(template.tasks), kind="stable")]
+    if len(base.tasks) > 1:
+        episodes = episodes[np.argsort(episodes % len(base.tasks), kind="stable")]
     return [
         replace(
-            template,
+            base,
             number=number,
             workers=workers,
             episodes=episodes[number::workers],
-            lanes=1 if template.alone else len(range(number, lanes, workers)),
+            lanes=1 if base.alone else len(range(number, lanes, workers)),
             flexible=settings.lanes is None,
         )
         for number in range(workers)
@@ -118,17 +119,17 @@ class Round:
                     await handle.run(receive)
             except TimeoutError:
                 raise WorkerLostError("a worker was stuck far past max-episode-s") from None
-        except _PASSING as error:
-            # Episodes start in order, so the first ones not heard of were those in its lanes.
+        except _TRANSIENT as error:
+            # Episodes start in order, so the first unreported ones were those in the lanes.
             in_flight = assignment.episodes[~reported[assignment.episodes]][: opened.lanes]
             self.losses.append(Loss(error, in_flight.tolist()))
 
     async def _prepare(self, handle: Handle, assignment: Assignment) -> Opened | None:
         try:
             opened = await handle.prepare()
-        except _PASSING as error:
+        except _TRANSIENT as error:
             if not assignment.again:
-                raise  # At the start it is a mistake, such as a wrong address, not an outage.
+                raise  # In the first round, this is a mistake such as a wrong address.
             self.losses.append(Loss(error, []))
             return None
         self._on_opened(opened)

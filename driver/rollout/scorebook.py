@@ -44,7 +44,7 @@ class Scorebook:
         self.folder = None if settings.out is None else Folder(Path(settings.out))
         try:
             earlier = self.folder and self.folder.earlier()
-            # One that scored nothing has nothing to lose, and its command has likely been fixed.
+            # An earlier run that scored nothing is replaced: its command has likely been fixed.
             if earlier is not None and next(earlier.episodes(), None) is not None:
                 self._refuse_differences(earlier.header["plan"], plan)
                 if not settings.resume and any("<" in task["env"] for task in described):

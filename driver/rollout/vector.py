@@ -31,19 +31,19 @@ class VectorEnvs(Envs):
         mode = self.metadata.get("autoreset_mode")
         self._resets_itself = getattr(mode, "value", mode) != "Disabled"
         self._keys = list(to_specs(self.observation_space) or ())
-        self._batch: Any = None
+        self._observations: Any = None
         self._terminal: dict[int, Any] = {}
         self._unreset = np.zeros(self.size, bool)
         self.seeded = self._honours_seeds()
 
     def reset(self, lanes: list[int], seeds: list[int]) -> dict[int, Exception]:
-        # Spare lanes shadow the first, so that they can't crash where it wouldn't.
+        # Spare lanes copy the first lane's seed, so they can't crash unless it does.
         every_seed = seeds + seeds[:1] * (self.size - len(seeds))
         try:
             if self._crashed:
                 self.close()
                 self._env, self._crashed = self._make(), False
-            self._batch, _ = self._env.reset(
+            self._observations, _ = self._env.reset(
                 seed=every_seed if self.seeded and self.size > 1 else seeds[0]
             )
         except Exception as error:
@@ -55,13 +55,13 @@ class VectorEnvs(Envs):
     def step(self, lanes: list[int], actions: Tensors) -> Stepped:
         source = np.full(self.size, lanes[0])
         source[lanes] = lanes
-        batch = assemble(
+        stacked = assemble(
             self.action_space, {key: values[source] for key, values in actions.items()}
         )
         try:
             if self._unreset.any():
                 self._env.reset(options={"reset_mask": self._unreset})
-            self._batch, rewards, terminated, truncated, infos = self._env.step(batch)
+            self._observations, rewards, terminated, truncated, infos = self._env.step(stacked)
             rewards = np.asarray(rewards, np.float64).reshape(self.size)
             terminated, truncated = (
                 np.asarray(flags, bool).reshape(self.size) for flags in (terminated, truncated)
@@ -72,7 +72,7 @@ class VectorEnvs(Envs):
         if not self._resets_itself:
             self._unreset = np.logical_or(terminated, truncated)
         by_lane = _by_lane(infos, lanes)
-        # Where a lane is reset in the step that ends it, its end is tucked into the info.
+        # With same-step autoreset, the terminal observation and info are inside the info.
         self._terminal = {
             lane: info["final_obs"]
             for lane, info in zip(lanes, by_lane, strict=True)
@@ -84,14 +84,16 @@ class VectorEnvs(Envs):
         )
 
     def observations(self, keys: Sequence[str]) -> Tensors:
-        leaves = flatten(self._batch, leaves=self._keys)
+        leaves = flatten(self._observations, leaves=self._keys)
         return {key: to_array(key, leaves[key]) for key in keys}
 
     def observation(self, lane: int) -> Any:
         if lane in self._terminal:
             return self._terminal[lane]
-        leaves = flatten(self._batch, leaves=self._keys)
-        return assemble(self.observation_space, {key: batch[lane] for key, batch in leaves.items()})
+        leaves = flatten(self._observations, leaves=self._keys)
+        return assemble(
+            self.observation_space, {key: stacked[lane] for key, stacked in leaves.items()}
+        )
 
     def has_action_masks(self) -> bool:
         inner = getattr(self._env, "unwrapped", self._env)
@@ -112,10 +114,12 @@ class VectorEnvs(Envs):
             self._env.close()
 
     def _honours_seeds(self) -> bool:
-        """Tested, not assumed: starts must move with their seeds from lane to lane."""
+        """Whether each lane's start follows from its own seed. Rotating the seeds must rotate the
+        first observations.
+        """
 
         def starts(seed: list[int] | int) -> list[Array]:
-            self._batch = copy.deepcopy(self._env.reset(seed=seed)[0])
+            self._observations = copy.deepcopy(self._env.reset(seed=seed)[0])
             return list(self.observations(self._keys).values())
 
         seeds = list(range(self.size))
@@ -141,7 +145,7 @@ def _by_lane(infos: Mapping[str, Any], lanes: list[int]) -> list[dict[str, Any]]
         elif getattr(values, "ndim", isinstance(values, list | tuple)) and len(values) > lanes[-1]:
             items = [values[lane] for lane in lanes]
         else:
-            continue  # It is about the env as a whole.
+            continue  # The entry is about the whole env, not its lanes.
         present = infos.get(f"_{key}")
         for info, lane, item in zip(by_lane, lanes, items, strict=True):
             if present is None or present[lane]:

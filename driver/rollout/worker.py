@@ -1,4 +1,4 @@
-"""A worker: plays its share of the episodes, task by task, on its own envs and route."""
+"""A worker: plays its share of the episodes, task by task, on its own envs and model."""
 
 import abc
 import asyncio
@@ -32,7 +32,7 @@ class Handle(abc.ABC):
 
     @abc.abstractmethod
     async def prepare(self) -> Opened:
-        """Makes the first task's envs and route. No episode starts yet."""
+        """Makes the first task's envs, and opens its model. No episode starts yet."""
 
     @abc.abstractmethod
     async def run(self, send: Callable[[Report], None]) -> None: ...
@@ -46,7 +46,7 @@ class Worker(Handle):
     def __init__(self, assignment: Assignment) -> None:
         self._assignment = assignment
         self._groups: Sequence[Envs] = []
-        self._route: RuntimeModel | None = None
+        self._model: RuntimeModel | None = None
         self._unprobed: tuple[RuntimeModel, Opened] | None = None
         self._tasks = [
             task for task in range(len(assignment.tasks)) if len(self._episodes(task))
@@ -56,9 +56,8 @@ class Worker(Handle):
         if self._assignment.render:
             prepare_to_render()
         if self._assignment.number == 0 and not self._assignment.again:
-            for task in range(
-                len(self._assignment.tasks)
-            ):  # A task that can't run shouldn't wait its turn.
+            # Every task is opened once now, so that one which can't run fails at the start.
+            for task in range(len(self._assignment.tasks)):
                 if task != self._tasks[0]:
                     await self._open(task, lanes=1)
         return await self._open(self._tasks[0], self._assignment.lanes)
@@ -80,10 +79,12 @@ class Worker(Handle):
         await self._close_task(last=True)
 
     def _with_verdict(self, report: Report) -> Report:
-        """A policy that is probed on its first rows is judged before any of its steps count."""
+        """Adds the probe's verdict to the first report with steps in it, for a Python policy that
+        is probed on its first rows.
+        """
         if self._unprobed is not None and (report.effort.steps or report.results):
-            (route, opened), self._unprobed = self._unprobed, None
-            spec = self._assignment.policy.latest_spec(route)
+            (model, opened), self._unprobed = self._unprobed, None
+            spec = self._assignment.policy.latest_spec(model)
             report.opened = replace(opened, reproducible=spec.reproducible)
         return report
 
@@ -102,14 +103,14 @@ class Worker(Handle):
         self._groups = [envs]
         spaces = to_spaces(envs.observation_space, envs.action_space)
         renaming = Renaming(parse_renames(assignment.settings.rename), assignment.settings.prompt)
-        self._route = route = await assignment.policy.open(
+        self._model = model = await assignment.policy.open(
             renaming.spaces(spaces),
             assignment.settings.playback,
             worker=assignment.number,
             patient=assignment.again,
         )
-        self._route = renaming.route(self._route)
-        spec = self._route.spec
+        self._model = renaming.wrap(self._model)
+        spec = self._model.spec
         # With two groups, one's envs step while the other's actions are computed. That gains
         # nothing where the model needs a core that a worker is using, and doubles the messages.
         competes = spec.findings.get("device") == "cpu" and assignment.policy.on_this_machine
@@ -130,12 +131,12 @@ class Worker(Handle):
             reproducible=spec.reproducible or spec.awaits_probe,
             versions=_versions(),
         )
-        self._unprobed = (route, opened) if spec.awaits_probe else None
+        self._unprobed = (model, opened) if spec.awaits_probe else None
         return opened
 
     async def _play(self, task: int, journal: Journal) -> None:
-        assert self._route is not None
-        model = TimedModel(self._route, journal, num_groups=len(self._groups))
+        assert self._model is not None
+        model = TimedModel(self._model, journal, num_groups=len(self._groups))
         name, queue = (
             self._assignment.tasks[task].describe()["name"],
             map(int, self._episodes(task)),
@@ -150,9 +151,9 @@ class Worker(Handle):
             raise errors.exceptions[0] from None
 
     async def _close_task(self, *, last: bool) -> None:
-        groups, self._groups, route, self._route = self._groups, [], self._route, None
-        if route is not None:
-            await self._assignment.policy.close(route, RELEASE_TIMEOUT_S, last=last)
+        groups, self._groups, model, self._model = self._groups, [], self._model, None
+        if model is not None:
+            await self._assignment.policy.close(model, RELEASE_TIMEOUT_S, last=last)
         for envs in groups:
             envs.close()
 

@@ -20,13 +20,13 @@ class Source:
 
     @property
     def origin(self) -> str:
-        """For the profile, once it has been fetched."""
+        """The profile's `source`. For a hub id, call `fetch` first."""
         if self._local:
             return Path(self._name).resolve().name
         return f"https://huggingface.co/{self._name}/tree/{self._folder.name}"
 
     def fetch(self, *patterns: str) -> Path:
-        """A folder that has those of its files."""
+        """A local folder with the checkpoint's files that match the patterns."""
         if not self._local:
             import huggingface_hub
 

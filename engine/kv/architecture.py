@@ -37,15 +37,17 @@ class Architecture:
     max_positions: int
     norm_epsilon: float
     has_head: bool
-    """Without one it gives no logits: it only writes cells, for another model to read."""
+    """Without an LM head it gives no logits, and only writes cells for another model to read."""
     has_vision: bool
     tied_embeddings: bool
     biased: frozenset[str]
     """The projections, such as "q_proj", that have a bias."""
     frequencies: Array
-    """float32[head_size / 2]: how fast each pair of a head's values turns with the position."""
+    """float32[head_size / 2]: RoPE's inverse frequencies."""
     sections: tuple[int, ...]
-    """How many of the frequencies each section of a position turns. Text is the same in all."""
+    """M-RoPE sections: how many frequencies each component of a position drives. For text, all
+    components are equal.
+    """
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
@@ -147,7 +149,7 @@ def _frequencies(theta: float, head_size: int, rope: dict[str, Any]) -> Array:
     if kind == "linear":
         frequencies = frequencies / rope["factor"]
     elif kind == "llama3":
-        # Slow pairs are stretched by the factor and fast ones left, with a ramp between.
+        # Low frequencies are divided by the factor and high ones kept, with a ramp between.
         turns = frequencies * rope["original_max_position_embeddings"] / (2 * math.pi)
         low, high = rope["low_freq_factor"], rope["high_freq_factor"]
         kept = np.clip((turns - low) / (high - low), 0, 1)

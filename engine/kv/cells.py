@@ -1,4 +1,4 @@
-"""Who holds which cell. Sequences are paths in one tree, so a shared prefix is shared cells."""
+"""The KV cache's allocator. Sequences are paths in one prefix tree, and share a prefix's cells."""
 
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
@@ -15,7 +15,7 @@ class Node:
 
     parent: "Node | None"
     key: Hashable | None
-    """What it holds, given its prefix. None if it can't be shared."""
+    """Identifies its content among its siblings, as a token id does. None if it can't be shared."""
     cells: Sequence[int]
     next_position: int
     children: dict[Hashable, "Node"] = field(default_factory=dict[Hashable, "Node"])
@@ -23,20 +23,22 @@ class Node:
 
 
 class CellTree:
-    """Not thread-safe. A cell is free, live, unused (kept in case its prefix comes again), or out
-    for a pass to write.
+    """The prefix tree and the free list. Not thread-safe.
+
+    A cell is free, live (in a sequence), unused (cached, and evictable), or taken by a pass that is
+    writing it.
     """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.root = Node(None, "root", (), 0)
         self._free = list(range(capacity - 1, -1, -1))
-        # Oldest first, and each after all its children.
+        # The eviction order: oldest first, and each node after all its children.
         self._unused: OrderedDict[Node, None] = OrderedDict()
         self.num_unused = 0
         self.num_live = 0
         self.num_reserved = 0
-        """Promised to sequences, out of the free and the unused."""
+        """How many of the free and unused cells are reserved for sequences."""
 
     @property
     def num_free(self) -> int:
@@ -56,7 +58,7 @@ class CellTree:
         self.num_reserved += count
 
     def take(self, count: int) -> list[int]:
-        """Cells that were reserved, for a pass to write. Unused prefixes are evicted for them."""
+        """Takes reserved cells for a pass to write, evicting unused prefixes if need be."""
         while len(self._free) < count:
             node = next(iter(self._unused))
             del self._unused[node]
@@ -73,7 +75,9 @@ class CellTree:
     def add(
         self, parent: Node, key: Hashable | None, cells: Sequence[int], next_position: int
     ) -> Node:
-        """Holds the node for cells just written. If the tree has it already, they are freed."""
+        """Adds and holds a node for cells just written. If an equal node exists, that is held
+        instead and the cells are freed.
+        """
         key = None if parent.key is None else key
         if key in parent.children:
             self.put_back(cells)
@@ -85,7 +89,7 @@ class CellTree:
         return node
 
     def hold(self, node: Node) -> Node:
-        """Its parent must be held already."""
+        """Adds a user to the node. Its parent must be held already."""
         if not node.users:
             del self._unused[node]
             self.num_unused -= len(node.cells)
@@ -93,8 +97,8 @@ class CellTree:
         node.users += 1
         return node
 
-    def let_go(self, node: Node) -> None:
-        """A path is let go from its tip."""
+    def release(self, node: Node) -> None:
+        """Removes a user from the node. A path's nodes must be released from last to first."""
         node.users -= 1
         if node.users:
             return
@@ -106,8 +110,8 @@ class CellTree:
             self.num_unused += len(node.cells)
 
 
-class Path:
-    """One sequence's nodes, and the cells that it has been promised."""
+class CellPath:
+    """One sequence's nodes, and how many more cells are reserved for it."""
 
     def __init__(self, tree: CellTree) -> None:
         self._tree = tree
@@ -120,7 +124,7 @@ class Path:
         return self.nodes[-1] if self.nodes else self._tree.root
 
     def reserve(self, count: int) -> None:
-        """Makes its promise exactly this many. Raises OverloadedError, with nothing changed."""
+        """Sets the reservation to this many cells. Raises OverloadedError, with nothing changed."""
         self._tree.reserve(count - self.reserved)
         self.reserved = count
 
@@ -134,7 +138,10 @@ class Path:
         self.cells += node.cells
 
     def follow(self, key: Hashable) -> bool:
-        """Moves on to a node that is cached, which uses up as much of its promise as writing it."""
+        """Appends the cached child with this key, and says whether there was one.
+
+        A cached cell counts against the sequence's reservation, as a new one does.
+        """
         node = self.tip.children.get(key)
         if node is not None:
             self.reserve(self.reserved - len(node.cells))
@@ -142,8 +149,8 @@ class Path:
         return node is not None
 
     def truncate(self, length: int) -> None:
-        """To at most this many cells: a block goes whole."""
+        """Keeps at most this many cells. A bidirectional block is dropped whole."""
         while len(self.cells) > length:
             node = self.nodes.pop()
             del self.cells[-len(node.cells) :]
-            self._tree.let_go(node)
+            self._tree.release(node)

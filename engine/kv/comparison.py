@@ -1,4 +1,4 @@
-"""Holds a decoder on a GPU, or in half precision, to the results of float32 on the CPU."""
+"""Checks a decoder on a GPU, or in half precision, against float32 on the CPU."""
 
 import numpy as np
 
@@ -34,7 +34,7 @@ def compare_with_cpu(decoder: Decoder, weights: Weights) -> Placement:
 
 
 def _results(decoder: Decoder, count: int) -> dict[str, Array]:
-    """Of each kind of pass: a prefill, a batch of two lengths that decodes, and a read."""
+    """The output of each kind of pass: a prefill, a decode of two lengths, and a read."""
     shape, cells = decoder.architecture, np.arange(count)
     embeddings = decoder.embed(np.random.default_rng(0).integers(shape.vocab_size, size=count))
     positions = np.tile(cells, (len(shape.sections), 1))

@@ -1,4 +1,4 @@
-"""The core, and a sequence on it. Any thread may use a sequence, but only one at a time."""
+"""The KV core and its sequences. Any thread may use a sequence, but only one at a time."""
 
 import hashlib
 import threading
@@ -10,7 +10,7 @@ import numpy as np
 
 from ...core.errors import InvalidInputError, TooLargeError
 from ...core.specs import Array, describe
-from .cells import CellTree, Path
+from .cells import CellPath, CellTree
 from .decoder import Decoder, Row
 from .scheduler import Feed, Job, Scheduler
 from .segments import Embeddings, Segment, SegmentSource
@@ -38,16 +38,18 @@ class KvCore:
         self.scheduler = Scheduler(decoder, self.tree)
         self.max_length = min(decoder.num_cells, decoder.architecture.max_positions)
         self.decoding_is_exact = _decoding_is_exact(decoder)
-        """If not, decoded cells are never reused: a later prompt prefills those tokens again."""
+        """Whether decoding gives prefill's bits. If not, decoded cells are never reused, and a
+        later prompt prefills those tokens again.
+        """
 
     def sequence(self, *, reuse: bool = True) -> "KvSequence":
-        """Without `reuse`, it finds no cells cached and leaves none."""
+        """An empty sequence. Without `reuse`, it neither reads the prefix cache nor adds to it."""
         return KvSequence(self, reuse=reuse)
 
     def batched(
         self, run: Callable[[Sequence[_In]], Sequence[_Out]], item: _In, *, max_rows: int
     ) -> _Out:
-        """Has `run` take this item in a pass of its own, with any others that wait for it."""
+        """Runs `run` between the decoder's passes, on this item and any others waiting for it."""
         job = Job(run, item, max_rows)
         self.scheduler.run([job])
         if job.error is not None:
@@ -79,7 +81,7 @@ class KvCore:
 class KvSequence:
     def __init__(self, core: KvCore, *, reuse: bool) -> None:
         self._reuse = reuse
-        self._core, self._lock, self._path = core, core.scheduler.lock, Path(core.tree)
+        self._core, self._lock, self._path = core, core.scheduler.lock, CellPath(core.tree)
         self._architecture = core.decoder.architecture
         self._cancelled = threading.Event()
         self.logits: Array | None = None
@@ -93,20 +95,20 @@ class KvSequence:
 
     @property
     def cells(self) -> Array:
-        """For `Decoder.read`. They are its own until it is truncated or closed."""
+        """Cell indices, for `Decoder.read`. Valid until the sequence is truncated or closed."""
         return np.array(self._path.cells)
 
     @property
     def position(self) -> int:
-        """Where the next segment starts, which embeddings can make differ from the length."""
+        """The next segment's first position. After embeddings it may differ from the length."""
         return self._path.tip.next_position
 
     def prefill(
         self, source: SegmentSource, *, decode_cells: int = 0, on_progress: Progress | None = None
     ) -> int:
-        """Appends the source, and returns the length. After any failure it is as it was.
+        """Appends the source, and returns the length. A failure leaves the sequence as it was.
 
-        Room is reserved first for the source's quote, and for decoding `decode_cells` more.
+        It first reserves the source's `num_cells`, and `decode_cells` more for decoding.
         """
         length, reserved, wanted = len(self), self._path.reserved, source.num_cells + decode_cells
         if min(source.num_cells, source.num_segments) < 1 or decode_cells < 0:
@@ -133,7 +135,7 @@ class KvSequence:
         return self.logits
 
     def truncate(self, length: int, *, logits: Array | None = None) -> None:
-        """Keeps this many cells, and `logits` as those that follow them."""
+        """Keeps the first `length` cells. `logits` are the next token's, if the caller has them."""
         with self._lock:
             nodes, ends = self._path.nodes, len(self)
             for node in reversed(nodes):
@@ -144,7 +146,7 @@ class KvSequence:
                 raise InvalidInputError(f"a sequence of {len(self)} cells can't be cut at {length}")
             removed = len(self) - length
             self._path.truncate(length)
-            if self._path.reserved:  # It was promised room up to some length, and still is.
+            if self._path.reserved:  # The dropped cells return to the reservation.
                 self._path.reserve(
                     self._path.reserved + min(removed, self._core.tree.num_available)
                 )
@@ -164,7 +166,7 @@ class KvSequence:
         self._cancelled.set()
 
     def close(self) -> None:
-        """Empties it. Its cells stay cached until their room is needed."""
+        """Empties the sequence. Its cells stay cached until their room is needed."""
         with self._lock:
             self._path.truncate(0)
             self._path.reserve(0)

@@ -1,4 +1,4 @@
-"""Runs the decoder's graph over a pool of cells. Which cells hold what is for others to know."""
+"""Runs the decoder's graph over a pool of cells. The caller allocates the cells."""
 
 import functools
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from .weights import Weights
 
 MAX_ROWS = 64
 _WIDTH_STEP = 16
-"""Rows are read in multiples of this, so that sums have the same order in any batch."""
+"""The attended length is padded to a multiple of this, so sums have one order in any batch."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -48,8 +48,8 @@ class Decoder:
         self.dtype, self._table = graph.dtype, weights["model.embed_tokens.weight"]
         session = graph.load(device, threads)
 
-        # After the cells proper come one that stays zero, for padding to read, since even a masked
-        # NaN would leak; and one for each row's padded position to write.
+        # The pool has extra cells. Padding reads one that stays zero, since even a masked NaN would
+        # leak. Each row's padded position writes to a scratch cell of its own.
         self._zero_cell, stride = num_cells, num_cells + 1 + MAX_ROWS
         self._head_starts = np.arange(2 * architecture.num_kv_heads) * stride
         shape = (len(self._head_starts) * stride, architecture.head_size)
@@ -127,16 +127,20 @@ class Decoder:
             row[: len(table)] = table
         return read, lengths
 
-    def _for_each_vector(self, turning: Array, still: int) -> Array:
+    def _for_each_vector(self, rotated: Array, unrotated: int) -> Array:
         heads, kv = self.architecture.num_heads, self.architecture.num_kv_heads
-        spread = np.full((*turning.shape[:2], heads + 2 * kv, turning.shape[2]), still, self.dtype)
-        spread[:, :, : heads + kv] = turning[:, :, None]
-        return spread.reshape(1, -1, turning.shape[2])
+        spread = np.full(
+            (*rotated.shape[:2], heads + 2 * kv, rotated.shape[2]), unrotated, self.dtype
+        )
+        spread[:, :, : heads + kv] = rotated[:, :, None]
+        return spread.reshape(1, -1, rotated.shape[2])
 
 
 @functools.lru_cache(32)
 def _layout(rows: int, length: int, kv: int, group: int) -> dict[str, Array]:
-    """A head's queries become further positions of its key head, so that no key is repeated."""
+    """The graph's index inputs. The query heads that share a KV head are laid out as extra
+    positions of it, so that grouped-query attention repeats no key.
+    """
     vectors = np.arange(rows * length * kv * (group + 2)).reshape(rows, length, -1)
     queries = vectors[..., : kv * group].reshape(rows, length, kv, group).swapaxes(1, 2)
     row, position, head = np.indices((rows, length, kv * group), np.int64)

@@ -4,7 +4,7 @@ For B sequences of Q new positions each, which attend to W cells. A position is 
 vectors: its query heads, its key heads, then its value heads.
 
     x        [B, Q, hidden]        embeddings
-    cos, sin [1, B * Q * H, head / 2]  for each vector. Values turn by an angle of 0.
+    cos, sin [1, B * Q * H, head / 2]  for each vector. Value heads get an angle of 0.
     queries  [B, kv, Q * group, 2] which vectors are each key head's queries
     fresh    [B * Q * 2 * kv]      which are keys and values
     write    [1, B * Q * 2 * kv, 1]    the pool rows that those go to
@@ -35,11 +35,11 @@ class DecoderGraph(GraphBuilder):
         x, normed = "x", self._norm("x", "model.layers.0.input_layernorm")
         for layer in range(architecture.num_layers):
             name, last = f"model.layers.{layer}", layer == architecture.num_layers - 1
-            turned, pool = self._write(normed, layer)
+            rotated, pool = self._write(normed, layer)
             if last and not architecture.has_head:
-                break  # Only its cells are read.
+                break  # Only the last layer's keys and values are needed.
             x, normed = self._add_and_norm(
-                x, self._read(turned, pool, name), f"{name}.post_attention_layernorm"
+                x, self._read(rotated, pool, name), f"{name}.post_attention_layernorm"
             )
             following = "model.norm" if last else f"model.layers.{layer + 1}.input_layernorm"
             x, normed = self._add_and_norm(x, self._mlp(normed, name), following)
@@ -57,17 +57,17 @@ class DecoderGraph(GraphBuilder):
         return self.session(types, ["logits", *(f"new_{p}" for p in pools)], device, threads)
 
     def _write(self, x: str, layer: int) -> tuple[str, str]:
-        """Every head's vector, turned by its position; and the pool with the new cells in it."""
+        """Every head's vector after RoPE, and the pool with the new keys and values in it."""
         name = f"model.layers.{layer}.self_attn"
         packed = self._project(x, *(f"{name}.{part}_proj" for part in "qkv"))
         vectors = self.reshape(packed, 1, -1, self._shape.head_size)
-        turned = self.op("RotaryEmbedding", vectors, "cos", "sin", num_heads=1)
-        fresh = self.op("Gather", turned, "fresh", axis=1)
+        rotated = self.op("RotaryEmbedding", vectors, "cos", "sin", num_heads=1)
+        fresh = self.op("Gather", rotated, "fresh", axis=1)
         pool = self.op("ScatterND", f"pool{layer}", "write", fresh, output=f"new_pool{layer}")
-        return turned, pool
+        return rotated, pool
 
-    def _read(self, turned: str, pool: str, layer: str) -> str:
-        attended = self._attend(self.op("GatherND", turned, "queries"), pool)
+    def _read(self, rotated: str, pool: str, layer: str) -> str:
+        attended = self._attend(self.op("GatherND", rotated, "queries"), pool)
         by_position = self.op("GatherND", attended, "gathered")
         return self._project(self.reshape(by_position, 0, 0, -1), f"{layer}.self_attn.o_proj")
 

@@ -1,6 +1,6 @@
-"""Batches the work of many threads: a pass of decode rows, then some prefill or a job, and again.
+"""Batches the work of many threads. Decode passes alternate with some prefill, or with a job.
 
-There is no thread of its own. Whichever caller finds the decoder idle runs the next pass, for all.
+The scheduler has no thread. Whichever caller finds the decoder idle runs the next pass for all.
 """
 
 import contextlib
@@ -14,13 +14,13 @@ import numpy as np
 from ...core.errors import BrokenReplyError, MotorpoolError
 from ...core.model import as_error
 from ...core.specs import Array
-from .cells import CellTree, Path
+from .cells import CellPath, CellTree
 from .decoder import MAX_ROWS, Decoder, Row
 
-CHUNK_CELLS = 128
-"""Of prefill between two passes of decoding. A bidirectional block can't be split."""
+PREFILL_CELLS = 128
+"""How many cells are prefilled between two decode passes. A bidirectional block isn't split."""
 _MAX_READ_CELLS = 2**15
-"""Rows times the longest of them, so that one long sequence doesn't widen many short ones."""
+"""A limit on a pass's rows times its longest row, since short rows are padded to the longest."""
 _REJOIN_S = 0.005
 
 
@@ -32,7 +32,7 @@ class CancelledError(MotorpoolError):
 class Feed:
     """A segment to append to a path, or one decoded token."""
 
-    path: Path
+    path: CellPath
     content: Array
     """Token ids, or embeddings."""
     positions: Array
@@ -58,7 +58,7 @@ class Feed:
     def next_count(self) -> int:
         """How many cells its next pass writes."""
         left = len(self.content) - self.done
-        return left if self.bidirectional else min(left, CHUNK_CELLS)
+        return left if self.bidirectional else min(left, PREFILL_CELLS)
 
 
 @dataclass(eq=False)
@@ -108,7 +108,7 @@ class Scheduler:
                 self._waiting = [feed for feed in self._waiting if feed not in feeds]
 
     def leave(self) -> None:
-        """With the lock held: the next pass needn't wait for this thread."""
+        """Tells the next pass not to wait for this thread. The caller holds the lock."""
         self._expected.discard(threading.get_ident())
         if not self._expected:
             self.lock.notify_all()
@@ -116,7 +116,7 @@ class Scheduler:
     def _lead(self) -> None:
         self._leading = True
         try:
-            # They are only picking their next token. Without them, batches would split in two.
+            # The last pass's threads are sampling their next tokens. Waiting keeps the batch whole.
             self.lock.wait_for(lambda: not self._expected, _REJOIN_S)
             self._expected.clear()
             self._next_pass()
@@ -131,11 +131,11 @@ class Scheduler:
         feeds = [work for work in due if isinstance(work, Feed)]
         decoding = [feed for feed in feeds if feed.decoding]
         first = next((work for work in due if isinstance(work, Job) or not work.decoding), None)
-        if first is None or (decoding and self._prefilled >= CHUNK_CELLS):
+        if first is None or (decoding and self._prefilled >= PREFILL_CELLS):
             self._prefilled = 0
             self._advance(decoding, 1)
         elif isinstance(first, Job):
-            self._prefilled += CHUNK_CELLS
+            self._prefilled += PREFILL_CELLS
             alike = [work for work in due if isinstance(work, Job) and work.run == first.run]
             self._run_jobs(alike[: first.max_rows])
         else:
@@ -217,14 +217,14 @@ class Scheduler:
 
 
 def _prefilled_with(first: Feed, feeds: list[Feed]) -> list[Feed]:
-    """The first, and other short prefills of its length, up to a chunk in all."""
+    """`first`, and other prefills of the same length, up to PREFILL_CELLS in all."""
     distinct: dict[Hashable, Feed] = {}
     for feed in feeds:
         if not feed.decoding and feed.next_count == first.next_count:
             # Of two that would write the same cell, the second waits, and then finds it cached.
             tip, key = feed.path.tip, feed.keys[feed.done]
             distinct.setdefault(feed if key is None or key in tip.children else (tip, key), feed)
-    return list(distinct.values())[: max(1, CHUNK_CELLS // first.next_count)]
+    return list(distinct.values())[: max(1, PREFILL_CELLS // first.next_count)]
 
 
 def _skip_what_needs_no_pass(work: Feed | Job) -> None:
@@ -236,7 +236,7 @@ def _skip_what_needs_no_pass(work: Feed | Job) -> None:
 
 
 def _follow_cached(feed: Feed) -> None:
-    """Skips what the tree has, perhaps only since the last pass. Logits need the end to be run."""
+    """Skips the cells that are cached by now. If logits are wanted, the last is always run."""
     step = len(feed.content) if feed.bidirectional else 1
     while (
         not feed.finished

@@ -26,7 +26,7 @@ class Text:
 @dataclass(frozen=True, eq=False)
 class Embeddings:
     rows: Array
-    """[cells, hidden]. They are known again by their values and positions."""
+    """[cells, hidden]. The prefix cache matches them by their values and positions."""
     bidirectional: bool = False
     input: Hashable | None = None
 
@@ -50,13 +50,15 @@ class Deferred:
 
 
 class SegmentSource(abc.ABC):
-    """It gives its quote before anything is encoded, so that a refusal costs nothing."""
+    """A prompt's segments. Their total size, its quote, is known before any is encoded, so a prompt
+    that doesn't fit is refused at no cost.
+    """
 
     num_segments: int
     num_cells: int
-    """Exactly what its segments add up to."""
+    """The exact total of the segments' lengths."""
     input_cells: Mapping[Hashable, int]
-    """The same for each input, for progress."""
+    """The cells of each image or recording, for reporting progress."""
 
     @abc.abstractmethod
     def segment(self, index: int) -> Segment:

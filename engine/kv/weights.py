@@ -13,13 +13,13 @@ from ...core.specs import Array
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 
 PROJECTIONS = "projections."
-"""Begins the names of the linear layers that a policy's prompt may use."""
+"""The name prefix of the linear layers that a policy's prompt may use."""
 _DERIVED = ("lm_head.weight", ".rotary_emb.inv_freq")
 """Tensors that some checkpoints store although the config determines them."""
 
 
 class Weights:
-    """A vision-language model's decoder goes by the names that it would have on its own."""
+    """Tensors by name. A vision-language model's decoder has the names of a text-only one."""
 
     def __init__(self, paths: Sequence[Path], expected: Shapes) -> None:
         """Raises PolicyError unless the files hold just these tensors, and any projections."""

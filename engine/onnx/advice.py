@@ -1,4 +1,7 @@
-"""What to tell the author where only they know. Lines to paste are given only if none other fit."""
+"""Errors and notes for what a graph doesn't reveal, such as which output is its action.
+
+They suggest lines for policy.toml only where just one choice fits.
+"""
 
 import re
 from collections.abc import Collection
@@ -22,7 +25,7 @@ def unknown_action(flow: Flow, candidates: list[str]) -> PolicyError:
 
 
 def notes(flow: Flow, sent: list[str], unused: list[str], actions: Collection[str]) -> list[str]:
-    """On the inputs that clients must send, but which may be the model's own earlier outputs."""
+    """Notes on the inputs that clients must send, but which may be the model's earlier outputs."""
     fed_back = [name for name in sent if re.search(r"(prev|last).*action", name)]
     fitting = {name: _next_values(flow, name, unused) for name in sent}
     found: list[str] = []
@@ -47,7 +50,9 @@ def notes(flow: Flow, sent: list[str], unused: list[str], actions: Collection[st
 
 
 def _next_values(flow: Flow, name: str, outputs: list[str]) -> list[str]:
-    """New state follows from the old and from an observation, unlike a normalised input."""
+    """The outputs that could be this input's next value. They have its shape, and depend on it and
+    on another input, which a normalised copy of it wouldn't.
+    """
     return [
         output
         for output in outputs

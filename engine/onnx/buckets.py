@@ -1,4 +1,4 @@
-"""A few batch sizes, for where each new size costs a plan or a captured graph."""
+"""Pads batches to a few sizes, where each new size costs a cuDNN plan or a captured graph."""
 
 from bisect import bisect_left
 from collections.abc import Iterable
@@ -34,8 +34,8 @@ class Buckets:
         return cls(tuple(sizes))
 
     @classmethod
-    def for_plans(cls, device: Device, max_rows: int, nodes: Iterable[onnx.NodeProto]) -> Self:
-        """None, unless the device plans one of the nodes for each shape."""
+    def for_cudnn(cls, device: Device, max_rows: int, nodes: Iterable[onnx.NodeProto]) -> Self:
+        """Buckets if cuDNN would plan one of these nodes anew for each shape. Otherwise empty."""
         planned = device.name == cuda.NAME and any(n.op_type in _PLANNED_OPS for n in walk(nodes))
         return cls.up_to(max_rows) if planned else cls()
 

@@ -35,7 +35,7 @@ class CapturedSession:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="graphs")
         self._graphs: dict[_Shapes, _CapturedGraph] = {}
         for number, inputs in enumerate(examples):
-            arguments = session, number, inputs, [*to_host, *session.guards], on_device
+            arguments = session, number, inputs, [*to_host, *session.overrun_outputs], on_device
             self._graphs[_shapes(inputs)] = self._thread.submit(_CapturedGraph, *arguments).result()
 
     def run(self, inputs: Mapping[str, Any], *_: object) -> dict[str, Any]:
@@ -60,27 +60,28 @@ class _CapturedGraph:
             session.device.upload,
         )
         self._inputs = {n: upload(v.copy()) for n, v in inputs.items() if isinstance(v, np.ndarray)}
-        self._binding = binding = self._native.io_binding()
+        self._io_binding = io_binding = self._native.io_binding()
         for name, value in {**inputs, **self._inputs}.items():
-            binding.bind_ortvalue_input(name, value)
+            io_binding.bind_ortvalue_input(name, value)
         for name in to_host:
-            binding.bind_output(name)
+            io_binding.bind_output(name)
         for name, value in on_device.items():
-            binding.bind_ortvalue_output(name, value)
-        with DEVICE_LOCK.shared():  # A plain run gives the outputs' shapes, and builds any plans.
-            self._native.run_with_iobinding(binding, _run_options(_NOT_CAPTURED))
-        results = zip(to_host, binding.get_outputs(), strict=False)
+            io_binding.bind_ortvalue_output(name, value)
+        # A plain run gives the outputs' shapes, and builds cuDNN's plans.
+        with DEVICE_LOCK.shared():
+            self._native.run_with_iobinding(io_binding, _run_options(_NOT_CAPTURED))
+        results = zip(to_host, io_binding.get_outputs(), strict=False)
         self._outputs = {name: upload(value.numpy()) for name, value in results}
         for name, value in self._outputs.items():
-            binding.bind_ortvalue_output(name, value)
+            io_binding.bind_ortvalue_output(name, value)
         with DEVICE_LOCK.exclusive():  # The first run under a graph's id captures it.
-            self._native.run_with_iobinding(binding, self._options)
+            self._native.run_with_iobinding(io_binding, self._options)
 
     def replay(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         with DEVICE_LOCK.shared():
             for name, value in self._inputs.items():
                 value.update_inplace(inputs[name])
-            self._native.run_with_iobinding(self._binding, self._options)
+            self._native.run_with_iobinding(self._io_binding, self._options)
             return {name: value.numpy() for name, value in self._outputs.items()}
 
 

@@ -40,7 +40,7 @@ def _kind(choice: DeviceChoice) -> str:
     if (kind := parse_device(choice)[0]) != "auto":
         return kind
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return CPU.name  # That is how the field asks for no GPU.
+        return CPU.name  # The usual way to ask for no GPU.
     if cuda.is_installed() and has_nvidia_card():
         return cuda.NAME
     return webgpu.NAME if webgpu.has_hardware() else CPU.name

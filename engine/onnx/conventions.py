@@ -25,7 +25,7 @@ _SPREAD_WORDS = {"std", "logstd", "logstds", "sigma", "sigmas", "var", "entropy"
 _START_FLAGS = ("is_init", "is_first", "episode_start", "episode_starts")
 _DEFAULTS: dict[str, float | Literal["step", "first_step"]] = {
     "action_masks": 1.0,  # ML-Agents and MaskablePPO: 1 allows an action.
-    "time_step": "step",  # Isaac Lab's motion tracking: the frame of the reference motion.
+    "time_step": "step",  # Isaac Lab's motion tracking: the index into the reference motion.
     **dict.fromkeys(_START_FLAGS, "first_step"),
 }
 
@@ -38,9 +38,9 @@ class Roles:
     """For each state input, the output that feeds it at the next step."""
     chunked: bool
     notes: list[str]
-    """What names don't settle, with what to put in policy.toml."""
+    """Notes on what couldn't be inferred, with what to put in policy.toml."""
     placeholders: list[str]
-    """Inputs that pass for state, but which no action ever depends on."""
+    """Inputs that look like state, but which no action ever depends on."""
 
     @property
     def outputs(self) -> list[str]:
@@ -119,7 +119,9 @@ def _beside_a_critic(flow: Flow, outputs: list[str]) -> str | None:
 def _first_of_stable_baselines3(
     flow: Flow, trainer: Trainer | None, observed: list[str], outputs: list[str]
 ) -> str | None:
-    """Its guide leaves the outputs unnamed: the action, then its value and its log-probability."""
+    """The action of an export that follows Stable-Baselines3's guide, whose outputs are unnamed:
+    the action, its value, then its log-probability.
+    """
     if not outputs:
         return None
     first, *rest = outputs
@@ -141,7 +143,7 @@ def _first_of_stable_baselines3(
 def find_state(flow: Flow, manifest: Manifest) -> dict[str, str]:
     inputs, outputs = flow.inputs, flow.outputs
     state = state_pairs(inputs, outputs)
-    # These two never take an output that is said to be the action.
+    # Pairing by wiring or by _in and _out never takes an output that is named as the action.
     free = [name for name in outputs if name not in (*manifest.action.outputs, *ACTION_NAMES)]
     wired = {name: output for name, output in wired_pairs(flow).items() if output in free}
     state = feedback_pairs(inputs, free) | wired | state
@@ -163,7 +165,7 @@ def find_state(flow: Flow, manifest: Manifest) -> dict[str, str]:
 def _placeholders(
     flow: Flow, actions: Collection[str], state: dict[str, str], manifest: Manifest
 ) -> list[str]:
-    """Such as Godot RL's `state_ins`, which is only copied, or the state of a critic's own LSTM."""
+    """State inputs that no action depends on, such as Godot RL's `state_ins` or a critic's LSTM."""
     idle = [
         name
         for name in flow.inputs

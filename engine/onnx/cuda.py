@@ -59,7 +59,7 @@ def start() -> Device:
 
 
 def pinned_bytes(size: int) -> Array:
-    """Page-locked host memory, which the card reads without a second staging."""
+    """Page-locked host memory, which the card copies from directly."""
     address = ctypes.c_void_p()
     with DEVICE_LOCK.shared():
         if code := _runtime().cudaMallocHost(ctypes.byref(address), ctypes.c_size_t(size)):
@@ -106,7 +106,7 @@ def _card() -> str:
 
 @functools.cache
 def _runtime() -> ctypes.CDLL:
-    """ONNX Runtime has loaded it already."""
+    """The CUDA runtime library, which ONNX Runtime has loaded already."""
     return ctypes.CDLL("cudart64_13.dll" if sys.platform == "win32" else "libcudart.so.13")
 
 

@@ -47,7 +47,8 @@ class DeviceForward(Forward):
             "graphs": device is not CPU and self.batched and not graph.is_heavy,
             "images": device.name == cuda.NAME,  # WebGPU has no 8-bit tensors.
             "pinned": device.name == cuda.NAME,
-            "tensorrt": not prepared.state,  # It needs each input's largest size; pools grow.
+            # TensorRT needs each input's largest size, but state pools grow.
+            "tensorrt": not prepared.state,
         }
         self.options = frozenset(option for option in options if applies.get(option, True))
         self._device, self._ports, self._shapes = device, prepared.inputs, prepared.chunk_shapes
@@ -87,12 +88,12 @@ class DeviceForward(Forward):
         }
         return Outputs(chunks, state_faults(values[RESIDUE] != 0 if RESIDUE in values else None))
 
-    def _grow(self, num_cells: int) -> None:
-        """After a failure, the old pools are as they were."""
+    def _grow(self, num_banks: int) -> None:
+        """Enlarges the state pools. After a failure, the old ones are as they were."""
         if self._load_again is None:
-            self._pass.pools = self._pass.pools.larger(num_cells)
+            self._pass.pools = self._pass.pools.larger(num_banks)
             return
-        larger = self._load_again(num_cells)  # The captured graphs hold the old pools' addresses.
+        larger = self._load_again(num_banks)  # The captured graphs hold the old pools' addresses.
         if not self.options & LOSSY_OPTIONS:
             larger.compare()
         larger.pools.overwrite(self._pass.pools.download())

@@ -22,9 +22,11 @@ from .tuning import tuned_device, tuned_model
 
 _MAX_ROWS, _MAX_SLOW_ROWS = 4096, 64
 _MAX_RUN_BYTES = 2**27
-"""Of one run's inputs. WebGPU promises no larger buffer, and activations are many times more."""
+"""The limit on one run's inputs. WebGPU guarantees no larger buffer, and activations are many times
+larger.
+"""
 _CAPTURED_POOL_BYTES = 2**25
-"""A pool that grows moves, and its graphs must be captured again. So those pools start large."""
+"""The first size of the state pools. Growing moves them, which means capturing all graphs again."""
 
 
 class DevicePass:
@@ -34,9 +36,9 @@ class DevicePass:
         prepared: Prepared,
         device: Device,
         options: Set[str],
-        num_cells: int = 0,
+        num_banks: int = 0,
     ) -> None:
-        """Its pools have at least `num_cells`."""
+        """Its pools have at least `num_banks`."""
         self._device, self._probes, self._roles = device, prepared.probes, prepared.roles
         self._path = graph.path
         self._ports, self._state = prepared.inputs, prepared.state
@@ -48,13 +50,13 @@ class DevicePass:
         self._max_rows = min(most, fitting) if prepared.refusal is None else 1
         self._pinned = PinnedBuffers() if "pinned" in options else None
         self._is_captured = "graphs" in options
-        self._buckets = Buckets.for_plans(device, self._max_rows, prepared.model.graph.node)
+        self._buckets = Buckets.for_cudnn(device, self._max_rows, prepared.model.graph.node)
         self._trials = (self._probes.count, (self._probes.count + 1) // 2, 1)
         if self._is_captured:
             self._buckets = Buckets.up_to(self._max_rows)
             self._trials += self._buckets.sizes
-            cell_bytes = sum(port.num_bytes for port in self._state)
-            num_cells = max(num_cells, _CAPTURED_POOL_BYTES // max(cell_bytes, 1))
+            bank_bytes = sum(port.num_bytes for port in self._state)
+            num_banks = max(num_banks, _CAPTURED_POOL_BYTES // max(bank_bytes, 1))
 
         model = with_outputs(prepared.model, self._roles.outputs)
         prepared.weights.put_back(model)
@@ -65,11 +67,12 @@ class DevicePass:
             extend=self._add_pools,
             weight_files=graph.weight_files,
         )
-        num_cells = max(num_cells, self._probes.count + sum(self._trials))
-        self.pools = DevicePools(self._state, device, num_cells)
+        num_banks = max(num_banks, self._probes.count + sum(self._trials))
+        self.pools = DevicePools(self._state, device, num_banks)
         self._run = self.session.run
         if self._is_captured:
-            # Not the rows that `compare` sends, or a replay that ignored its inputs would pass.
+            # These rows differ from `compare`'s, which would otherwise pass a replay that ignored
+            # its inputs.
             probes = (self._probe(range(1, size + 1), 0) for size in self._buckets.sizes)
             examples = (self._feeds(self._columns(*probe)) for probe in probes)
             self._run = CapturedSession(
@@ -109,8 +112,8 @@ class DevicePass:
             served.append(self.run(*self._probe(range(size), written), {}))
             written += size
         got = {name: values for name, values in concatenate(served).items() if name != RESIDUE}
-        for port, banks in self.pools.download().items():
-            got[self._roles.state[port.name]] = banks[count:written]
+        for port, pool in self.pools.download().items():
+            got[self._roles.state[port.name]] = pool[count:written]
         self.pools.overwrite({})
         _, expected = self._probes.stacked([row for size in self._trials for row in range(size)])
         what = "with +graphs, the output" if self._is_captured else "the output"
@@ -126,7 +129,7 @@ class DevicePass:
             add_pools(model, self._state, self._roles.state, kept=self._actions)
 
     def _probe(self, rows: range, first_written: int) -> tuple[Tensors, Banks]:
-        """A batch of probes. Each reads the cell with its number."""
+        """A batch of probes. Probe i reads its state from bank i."""
         (given, _), size = self._probes.stacked(rows), len(rows)
         inputs = {p.name: given[p.name].reshape(size, *p.row_shape) for p in self._ports}
         read, write = np.array(rows) % self._probes.count, first_written + np.arange(size)

@@ -38,7 +38,7 @@ class DeviceSession(Session):
         graph = edited.graph
         sent = [value for value in graph.inputs if value.name in untrusted]
         guarded = device is not CPU and report_overruns(graph, computed_from(graph, sent))
-        self.guards = [OVERRUN] * guarded
+        self.overrun_outputs = [OVERRUN] * guarded
         """The outputs that `check_outputs` needs."""
         self._narrowed = [
             str(value.name)
@@ -47,7 +47,7 @@ class DeviceSession(Session):
         ]
         extend(edited)
         graph.sort()
-        NameFixPass()(edited)  # A node's name is all that ONNX Runtime reports of its place.
+        NameFixPass()(edited)  # ONNX Runtime reports where a node runs by its name alone.
         if device.name == webgpu.NAME:
             device = webgpu.keeping_on_cpu(device, (str(n.name) for n in shape_arithmetic(graph)))
         with DEVICE_LOCK.shared():
@@ -66,7 +66,7 @@ class DeviceSession(Session):
     ) -> dict[str, Any]:
         self.check_inputs(inputs)
         with DEVICE_LOCK.shared():
-            outputs = super().run(inputs, [*to_host, *self.guards], on_device, wait=wait)
+            outputs = super().run(inputs, [*to_host, *self.overrun_outputs], on_device, wait=wait)
         return self.check_outputs(outputs)
 
     def in_place(
@@ -85,8 +85,8 @@ class DeviceSession(Session):
                 )
 
     def check_outputs(self, outputs: dict[str, Any]) -> dict[str, Any]:
-        """Takes the guards out of them. Raises where the CPU's kernels would have."""
-        if any(outputs.pop(name) > 0 for name in self.guards):
+        """Removes the overrun flag from the outputs. Raises if it is set, as CPU kernels would."""
+        if any(outputs.pop(name) > 0 for name in self.overrun_outputs):
             raise IndexError("an index that the model looks up is out of range")
         return outputs
 

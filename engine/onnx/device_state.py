@@ -1,8 +1,8 @@
 """Recurrent state in pools on the device, which the model's own graph reads and writes.
 
-READ   int64[rows]         the cell with each row's state
-WRITE  int64[rows, 1]      the cell for its new state
-pool   [cells, *shape]     for each state input; it is bound as an output too
+READ   int64[rows]         the bank with each row's state
+WRITE  int64[rows, 1]      the bank for its new state
+pool   [banks, *shape]     for each state input; it is bound as an output too
 RESIDUE  float32[rows]     0 where all of a row's new state is finite
 """
 
@@ -24,18 +24,18 @@ READ, WRITE, RESIDUE = "motorpool_read", "motorpool_write", "motorpool_residue"
 
 
 class DevicePools:
-    def __init__(self, ports: Sequence[Port], device: Device, num_cells: int) -> None:
+    def __init__(self, ports: Sequence[Port], device: Device, num_banks: int) -> None:
         """One for each state input, full of zeros."""
-        self._device, self._num_cells = device, num_cells
+        self._device, self._num_banks = device, num_banks
         self._pools = {port: device.upload(self._zeros(port)) for port in ports}
         self.inputs: dict[str, Any] = {_pool(port): pool for port, pool in self._pools.items()}
         self.outputs: dict[str, Any] = {f"{name}_out": pool for name, pool in self.inputs.items()}
 
-    def lack(self, num_cells: int) -> bool:
-        return bool(self._pools) and num_cells > self._num_cells
+    def lack(self, num_banks: int) -> bool:
+        return bool(self._pools) and num_banks > self._num_banks
 
-    def larger(self, num_cells: int) -> "DevicePools":
-        pools = DevicePools([*self._pools], self._device, num_cells)
+    def larger(self, num_banks: int) -> "DevicePools":
+        pools = DevicePools([*self._pools], self._device, num_banks)
         pools.overwrite(self.download())
         return pools
 
@@ -43,14 +43,14 @@ class DevicePools:
         return {port: self._device.download(pool) for port, pool in self._pools.items()}
 
     def overwrite(self, values: Mapping[Port, Array]) -> None:
-        """Puts these in the first cells, and zeros in the rest. The pools keep their addresses."""
+        """Puts these in the first banks, and zeros in the rest. The pools keep their addresses."""
         for port, pool in self._pools.items():
-            cells = grown(values[port], self._num_cells) if port in values else self._zeros(port)
+            banks = grown(values[port], self._num_banks) if port in values else self._zeros(port)
             with DEVICE_LOCK.shared():
-                pool.update_inplace(cells)
+                pool.update_inplace(banks)
 
     def _zeros(self, port: Port) -> Array:
-        return np.zeros((self._num_cells, *port.shape), port.dtype)
+        return np.zeros((self._num_banks, *port.shape), port.dtype)
 
 
 def add_pools(
@@ -66,7 +66,7 @@ def add_pools(
     residues: list[ir.Value] = []
     for port in ports:
         old, new = inputs[port.name], outputs[state[port.name]]
-        pool = ir.val(_pool(port), old.dtype, ir.Shape(["cells", *port.shape]))
+        pool = ir.val(_pool(port), old.dtype, ir.Shape(["banks", *port.shape]))
         rows = editor.op("Gather", pool, read)
         laid = editor.reshape(rows, *port.for_rows(-1))
         new_rows = editor.reshape(new, -1, *port.shape)

@@ -12,7 +12,7 @@ from ..device_lock import DEVICE_LOCK
 
 _MAX_THREADS = 16
 
-# Its warnings are written straight to standard error, where they would spoil a JSON log.
+# ONNX Runtime writes its warnings straight to standard error, which would spoil a JSON log.
 ort.set_default_logger_severity(3)
 
 
@@ -28,7 +28,7 @@ class Device:
     plugin: Any = None
     """The OrtEpDevice of a provider that isn't built into ONNX Runtime."""
     capture_settings: Mapping[str, str] = field(default_factory=dict[str, str])
-    """What makes its provider capture graphs."""
+    """The provider settings that turn graph capture on."""
     has_float16: bool = True
     is_software: bool = False
 

@@ -69,7 +69,7 @@ class Editor:
 
 
 def skeleton(model: onnx.ModelProto) -> ir.Model:
-    """With all the shapes that inference finds, but no large weights until `restore_weights`."""
+    """The model with inferred shapes, and without its large weights until `restore_weights`."""
     return ir.from_proto(onnx.shape_inference.infer_shapes(without_weights(model), data_prop=True))
 
 

@@ -15,16 +15,16 @@ from .session import Session
 
 _Outputs: TypeAlias = list[ir.Value] | None
 Rule: TypeAlias = Callable[[Editor, ir.Node], _Outputs]
-"""It gives the values that replace the node's outputs, or None to leave the node as it is."""
+"""Returns the values that replace the node's outputs, or None to leave the node as it is."""
 
 _MAX_BUFFERS = 8
-"""What every WebGPU device allows one shader."""
+"""The storage buffers that every WebGPU device allows one shader."""
 _SHORT_TAU = 6.28125
-"""2π to so few bits that float32 multiplies it by a count of turns without rounding."""
+"""The high bits of 2π, for range reduction: float32 multiplies this by an integer exactly."""
 
 
 def group_norm(editor: Editor, node: ir.Node) -> _Outputs:
-    """In three launches."""
+    """As a LayerNormalization, a Mul and an Add: three kernel launches."""
     x, scale, bias = node.inputs
     sizes, groups = known_sizes(x, slice(1, None)), node.attributes.get_int("num_groups", 1)
     if (

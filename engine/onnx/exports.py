@@ -1,4 +1,4 @@
-"""Reads an export as its trainer meant it, and mends the graph where it falls short of that."""
+"""Reads an export by its trainer's conventions, and patches the graph where they need it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -57,7 +57,7 @@ def read_export(graph: Graph, manifest: Manifest, load: _Load) -> Export:
     model = _without_placeholders(flow.model, roles)
     ports = find_ports(model.graph, roles.state, manifest)
     defaults = default_inputs([port.name for port in ports if port.name not in roles.state])
-    frozen = _frozen_slots(flow, model, roles, ports, load)
+    frozen = _frozen_states(flow, model, roles, ports, load)
     if frozen and manifest.frozen_state is None:
         raise recurrence.frozen_error(frozen[0][0])
     if manifest.frozen_state is not None and not frozen:
@@ -78,16 +78,16 @@ def _without_placeholders(model: onnx.ModelProto, roles: Roles) -> onnx.ModelPro
     return model
 
 
-def _frozen_slots(
+def _frozen_states(
     flow: Flow, model: onnx.ModelProto, roles: Roles, ports: list[Port], load: _Load
-) -> list[tuple[recurrence.Slot, Array]]:
+) -> list[tuple[recurrence.NodeState, Array]]:
     """The recurrent state that the export has made constant, each with what its node reads."""
-    slots = recurrence.constant_slots(flow)
-    needed = sources(model.graph, roles.outputs) if slots else set[str]()
-    if not (slots := [slot for slot in slots if needed.intersection(slot.node.output)]):
+    states = recurrence.constant_states(flow)
+    needed = sources(model.graph, roles.outputs) if states else set[str]()
+    if not (states := [state for state in states if needed.intersection(state.node.output)]):
         return []
-    names = list(dict.fromkeys(slot.node.input[0] for slot in slots))
+    names = list(dict.fromkeys(state.node.input[0] for state in states))
     zeros = {port.name: np.zeros(port.shape, port.dtype) for port in ports}
     read = load(with_outputs(model, names)).run(zeros, names)
-    pairs = [(slot, read[slot.node.input[0]]) for slot in slots]
+    pairs = [(state, read[state.node.input[0]]) for state in states]
     return [pair for pair in pairs if recurrence.sees_one_step(*pair)]

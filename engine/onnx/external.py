@@ -1,4 +1,4 @@
-"""A graph's external weights, taken out of reach of whoever writes their files next.
+"""Private copies of a graph's external weights, so that overwriting their files is safe.
 
 ONNX Runtime would map those files. A new checkpoint saved over one would then change a running
 model, and the moment at which the file is empty would kill the process with SIGBUS.

@@ -1,4 +1,4 @@
-"""Takes a graph that was exported on a whole vector env's observations to one for a single row."""
+"""Converts a graph that was exported at a fixed batch of N into one for a single row."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
@@ -12,22 +12,23 @@ from .devices import CPU
 from .graph import Port, copy, real_inputs, stored_tensors
 from .proof import difference, probe
 from .session import Session
-from .weights import Weights
+from .weights import ExternalWeights
 
 _TAKES_A_SHAPE = {"Reshape": 1, "Expand": 1, "ConstantOfShape": 0}
-"""Which input of each op is one."""
+"""For each op, the index of the input that is a shape."""
 
 
 def for_one_row(
     model: onnx.ModelProto,
     ports: Sequence[Port],
     state: Collection[str],
-    weights: Weights,
+    weights: ExternalWeights,
     load: Callable[[onnx.ModelProto], Session],
 ) -> tuple[onnx.ModelProto, list[Port]] | None:
-    """None unless the inputs all lead with one size, along which the graph treats entries apart.
+    """The graph for one row, and its ports. None unless all inputs have one leading size, and the
+    graph treats its entries independently.
 
-    Each candidate is a guess. It counts only if it gives, one at a time, what the file gives for
+    Each candidate is a guess. It is accepted only if, row by row, it gives what the file gives for
     its whole batch.
     """
     sizes = {
@@ -77,9 +78,9 @@ def _are_its_rows(rows: list[Array], whole: Array) -> bool:
 
 
 def _candidates(
-    model: onnx.ModelProto, weights: Weights, ports: Sequence[Port], size: int
+    model: onnx.ModelProto, weights: ExternalWeights, ports: Sequence[Port], size: int
 ) -> Iterator[onnx.ModelProto]:
-    """With only its inputs narrowed, and then with the constants that have the size in them too."""
+    """The model with its inputs narrowed to one row; then with its shapes and constants too."""
     model, shapes = copy(model), {port.name: port.shape for port in ports}
     for value in real_inputs(model.graph):
         kind = value.type.tensor_type.elem_type
@@ -101,9 +102,11 @@ def _candidates(
 
 
 def _narrow_shape(shape: Array, size: int) -> Array:
-    """The batch is the first size that equals it, or else part of the first that it divides."""
+    """Divides the batch out of a shape: the first size that equals `size`, or else the first
+    multiple of it.
+    """
     places = np.flatnonzero(shape == size)
-    if -1 in shape:  # That one may be the batch, and a later size equal it by chance.
+    if -1 in shape:  # The -1 may be the batch, and a later size match by chance.
         places = places[places < np.argmin(shape)]
     elif not len(places):
         places = np.flatnonzero((shape > 0) & (shape % size == 0))
@@ -111,6 +114,6 @@ def _narrow_shape(shape: Array, size: int) -> Array:
 
 
 def _narrow_constant(values: Array, size: int) -> Array:
-    """One that is the same for each row, such as zeros for a first state."""
+    """Keeps one row of a constant whose rows are all equal, such as a zero initial state."""
     first = values.take([0], values.shape.index(size))
     return first if (values == first).all() else values

@@ -1,4 +1,4 @@
-"""What a graph shows of its inputs and outputs: which follow from which, and by what ops."""
+"""A graph's dataflow: which values depend on which inputs and outputs, and through what ops."""
 
 import math
 from collections.abc import Collection

@@ -40,11 +40,11 @@ class OnnxForward(Forward):
         # A heavy graph's threads and slices don't depend on its speed.
         self._row_s = 0.0 if graph.is_heavy else _time_a_row(prepared, self._session)
         self._row_threads = 1 if graph.is_heavy else pass_threads()
-        # A pass that is split over every core leaves the loop none to run on in any case.
+        # A pass on every core would stall the event loop even from a thread, so it may be longer.
         self.max_inline_s = 0.004 if self._row_threads == usable_cpus() else 0.001
         self._helpers = ThreadPoolExecutor(pass_threads(), thread_name_prefix="rows")
         tiny = self._row_s * _SLICE_ROWS < 2 * _MIN_THREAD_S  # A slice's overhead would show.
-        # To move a slice's state, its thread gives up the GIL and waits for it several times.
+        # Stateful slices are longer, since each gives up the GIL several times to copy state.
         longer = 4 if prepared.state else 2 if tiny else 1
         self._slice_rows = _HEAVY_SLICE_ROWS if graph.is_heavy else _SLICE_ROWS * longer
         if not self.batched:

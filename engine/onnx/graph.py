@@ -56,13 +56,13 @@ class Port:
         return rows if self.batch_axis == 0 else rows.reshape(self.shape)
 
     def batched(self) -> "Port":
-        """As a graph takes it once it is batched."""
+        """The port in the batched graph, which has the batch axis first."""
         return Port(self.name, (1, *self.row_shape), self.dtype, 0)
 
 
 @dataclass(frozen=True)
 class Graph:
-    """Once its `weight_files` are there, only `as_saved` reads the files that it came from."""
+    """A loaded ONNX file. Once `weight_files` is ready, only `as_saved` reads the disk again."""
 
     path: Path
     model: onnx.ModelProto

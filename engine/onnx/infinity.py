@@ -20,7 +20,7 @@ from ...adapters.observations.infinity import Bounded
 from ...adapters.pipeline import Signature
 from ...core.specs import Array
 from .graph import Port, attributes, walk
-from .weights import Weights
+from .weights import ExternalWeights
 
 _HUGE = np.float64(1e18)
 """A limit above this is no bound. Exporters write float32's largest number to mean none."""
@@ -30,8 +30,9 @@ _CONSTANT, _MIXED = -1, -2
 class _Traced(NamedTuple):
     values: Array
     origins: Array
-    """For each value, the number of the one input value that it is computed from. Otherwise
-    _CONSTANT, or _MIXED if it depends on several and so isn't known."""
+    """For each element, the index of the one input element that it depends on. Otherwise _CONSTANT,
+    or _MIXED if it depends on several.
+    """
 
 
 def _clip(x: Array, min: Any = None, max: Any = None) -> Array:
@@ -109,9 +110,9 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = _BOUNDS | {
 
 
 def find_bounded(
-    graph: onnx.GraphProto, weights: Weights, ports: Sequence[Port]
+    graph: onnx.GraphProto, weights: ExternalWeights, ports: Sequence[Port]
 ) -> dict[str, Bounded]:
-    """An input that is left out has no value that is seen to be bounded."""
+    """The bounded values of each input. An input that is left out has none."""
     ports = [port for port in ports if port.dtype.kind == "f"]
     if not _worth_tracing(graph, ports):
         return {}
@@ -155,7 +156,11 @@ class _Trace:
     """What becomes of the inputs when they are infinite with one sign."""
 
     def __init__(
-        self, graph: onnx.GraphProto, weights: Weights, ports: Sequence[Port], infinity: float
+        self,
+        graph: onnx.GraphProto,
+        weights: ExternalWeights,
+        ports: Sequence[Port],
+        infinity: float,
     ) -> None:
         self._weights = weights
         self._stored = {tensor.name: tensor for tensor in graph.initializer}
@@ -208,7 +213,7 @@ class _Trace:
         given = [operand for operand in operands if operand is not None]
         origins = functools.reduce(_joined, [operand.origins for operand in given])
         origins = np.broadcast_to(origins, values.shape)
-        # Beside an unknown value or another huge one, or as an integer, it could become anything.
+        # A huge value is unbounded if it meets a _MIXED or huge one, or is cast to an integer.
         huge = [_is_huge(operand.values) & (operand.origins >= 0) for operand in given]
         lost = (origins == _MIXED) | (sum(huge) > 1) | (casts and values.dtype.kind not in "fb")
         for operand, its_huge in zip(given, huge, strict=True):

@@ -97,7 +97,7 @@ def _rename(graph: onnx.GraphProto, renamed: Callable[[str], str]) -> None:
 
 
 def _own_share(end: End, sources: Sequence[End]) -> onnx.TypeProto:
-    """The type of what is left of an input, beside what is linked to it. Raises PolicyError."""
+    """The type of the part of an input that no link fills. Raises PolicyError."""
     others, shape = [source for source in sources if source != end], end.shape
     widths = [(source.shape or [None])[-1] for source in others]
     width, own = (shape or [None])[-1], len(sources) - len(others)

@@ -15,14 +15,16 @@ from .editing import Editor, restore_weights, skeleton
 from .expansions import Rule
 
 OPSET, _IR_VERSION = 21, 10
-"""Both providers cover this one best. Opset 22 renumbered MaxPool, Elu, Sin and others only to add
-bfloat16, and their kernels haven't followed. Some old versions, as of Clip, have none either."""
+"""CUDA and WebGPU have the most kernels at this opset. Opset 22 gave MaxPool, Elu, Sin and others
+new versions only to add bfloat16, and those have no kernels. Nor do some old versions, as of Clip.
+"""
 
 _ON_ANY_GPU: dict[str, Rule] = {
     "GroupNormalization": expansions.group_norm,  # ONNX Runtime would make 25 nodes of it.
 }
 _ON_CUDA: dict[str, Rule] = {
-    "ConvTranspose": expansions.conv_transpose_as_conv,  # Its kernel keeps only one shape's plan.
+    # Its kernel caches a cuDNN plan for only one shape.
+    "ConvTranspose": expansions.conv_transpose_as_conv,
 }
 _ON_WEBGPU: dict[str, Rule] = {
     "Attention": expansions.attention,  # It has no kernel.
@@ -43,7 +45,7 @@ _NEWER_THAN_OPSET: dict[str, Rule] = {
 
 
 def lowered(model: onnx.ModelProto, device: Device) -> ir.Model:
-    """It only proposes. Whether the result is right is for the comparison with the CPU to say."""
+    """The graph for this device. The caller must check it against the CPU's results."""
     edited = skeleton(model)
     rules = _ON_ANY_GPU | (_ON_WEBGPU if device.name == webgpu.NAME else _ON_CUDA)
     if _has_renumbered_op(edited):  # Otherwise the newer ops' own kernels are faster.

@@ -32,7 +32,7 @@ def is_generated(name: str) -> bool:
 
 
 def suggests_memory(name: str) -> bool:
-    """A bare "state" doesn't, since that is what many call the robot's."""
+    """Whether the name suggests recurrent state. A bare "state" is often the robot's own."""
     return any(_MEMORY.fullmatch(word) for word in words(name) if _is_telling(word))
 
 
@@ -43,7 +43,8 @@ def state_pairs(inputs: list[str], outputs: list[str]) -> dict[str, str]:
     for name in inputs:
         for spelling in (name, plain(name)):
             stem = _stem(spelling, _IN_WORDS)
-            # Unless marked "in", a state may be the robot's, with a predicted next one as output.
+            # A bare "state" needs an "in": it may be the robot's, with a predicted next one as
+            # output.
             if stem and stem in by_stem and ({*stem} - {"state", "states"} or "in" in name.lower()):
                 pairs.setdefault(name, by_stem[stem])
         # rl_games' LSTM has "out_state" as both an input and an output.
@@ -53,9 +54,10 @@ def state_pairs(inputs: list[str], outputs: list[str]) -> dict[str, str]:
 
 
 def feedback_pairs(inputs: list[str], outputs: list[str]) -> dict[str, str]:
-    """NAME_in and NAME_out, as LEAPP calls an input and an output that had the same name.
+    """Pairs of NAME_in and NAME_out, which is how LEAPP names an input and an output that shared a
+    name.
 
-    That is state, unless it is such as a measured `joint_pos` and a commanded one.
+    Such a pair is state, unless its name suggests a measurement and a command, as `joint_pos` does.
     """
     pairs: dict[str, str] = {}
     for name in inputs:

@@ -1,4 +1,4 @@
-"""Puts a graph on a device, and holds the device to the CPU's results."""
+"""Loads a graph on a device, and checks the device's results against the CPU's."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass

@@ -15,7 +15,7 @@ _BATCH_NAME = re.compile(r".*(batch|envs).*|[bn]", re.IGNORECASE)
 
 def find_ports(graph: onnx.GraphProto, state: Collection[str], manifest: Manifest) -> list[Port]:
     inputs = real_inputs(graph)
-    # A lone size of 1 is a batch axis only if no other input, such as a joint vector, lacks one.
+    # An input of shape [1] has a batch axis only if every other input has one too.
     all_lead = all(_leads_with_batch(dims(value)) for value in inputs if value.name not in state)
     ports: list[Port] = []
     for value in inputs:
@@ -47,7 +47,7 @@ def _concrete(value: onnx.ValueInfoProto, axis: int | None, manifest: Manifest) 
     declared = manifest.inputs[value.name].shape if value.name in manifest.inputs else None
     sizes = [size for size in row if isinstance(size, int)]
     if declared and not (axis is None and len(sizes) == len(row) == len(declared) + 1):
-        sizes = declared  # Otherwise it may name one row of a file that is fixed at a batch of N.
+        sizes = declared  # An extra axis would be that of a file fixed at a batch of N.
     if len(sizes) != len(row) or any(
         isinstance(known, int) and known != size for known, size in zip(row, sizes, strict=True)
     ):

@@ -20,7 +20,7 @@ from .proof import Probes, UnprovenError, before_choices
 from .sampling import samplers, seed_samplers
 from .session import Session, brief, explaining
 from .vmap import NoRuleError, vmap
-from .weights import Weights
+from .weights import ExternalWeights
 
 WINOGRAD = "motorpool.winograd"
 """A key of a model's metadata. With it, the CPU runs its convolutions by Winograd's method."""
@@ -34,14 +34,14 @@ _NOT_NARROWED = (
 class Prepared:
     model: onnx.ModelProto
     """Its large tensors are external, in `weights`."""
-    weights: Weights
+    weights: ExternalWeights
     probes: Probes
     ports: list[Port]
     roles: Roles
     signature: Signature
     reproducible: bool
     difference: float | None
-    """Of batched rows from single runs, as a share of the output's size. None if not batched."""
+    """How far batched rows are from single runs, as a share of the output. None if unbatched."""
     refusal: str | None
     """Why it isn't batched."""
 
@@ -80,10 +80,10 @@ class Prepared:
 
 
 def prepare(graph: Graph, manifest: Manifest, *, for_cpu: bool) -> tuple[Prepared, Session]:
-    """The graph to serve, and the session that proved it, which is on the CPU.
+    """The graph to serve, and the CPU session that it was checked on.
 
-    Only `for_cpu` does it take the rewrites that are tuned for one. Raises PolicyError if it can't
-    be served even row by row.
+    `for_cpu` allows the rewrites that are tuned for a CPU. Raises PolicyError if the graph can't be
+    served even row by row.
     """
     with explaining(f"ONNX Runtime can't load {graph.path}"):
         return _Preparation(graph, manifest, for_cpu).finish()
@@ -93,7 +93,7 @@ class _Preparation:
     def __init__(self, graph: Graph, manifest: Manifest, for_cpu: bool) -> None:
         self._graph, self._for_cpu = graph, for_cpu
         self._threads = pass_threads() if graph.is_heavy else 1
-        self._weights = Weights(graph.weight_files)
+        self._weights = ExternalWeights(graph.weight_files)
         self._export = export = read_export(graph, manifest, self._load)
         self._roles = roles = export.roles
         self._ports, self._conventions = [*export.ports], dict(export.defaults)
@@ -199,7 +199,7 @@ class _Preparation:
         )
 
     def _tuned(self, model: onnx.ModelProto) -> tuple[onnx.ModelProto, float]:
-        """For the CPU, if it runs there; and how far its results may then be from the file's."""
+        """The model with any CPU rewrites, and how far its results may then be from the file's."""
         if not (self._for_cpu and any(entry.key == WINOGRAD for entry in model.metadata_props)):
             return model, CPU.tolerance
         from . import winograd
@@ -211,7 +211,7 @@ class _Preparation:
         return Session(saved, CPU, threads=self._threads, weight_files=files, **options)
 
     def _load_to_serve(self, model: onnx.ModelProto) -> Session:
-        """Unlike a mapped file, memory would stay in use beside the weights that were repacked."""
+        """On the CPU the session copies in-memory weights, so that the originals can be freed."""
         return self._load(model, copy_files=self._for_cpu and not self._graph.copies)
 
     def _load_as_saved(self) -> Session:
@@ -223,7 +223,7 @@ class _Preparation:
         return self._load(model, once=True).run(self._probes.valid_row, names)
 
     def _run_once(self, model: onnx.ModelProto) -> dict[str, Array]:
-        """On zeros, for any noise inputs too."""
+        """Runs the model on zeros, for its noise inputs too."""
         zeros = {port.name: np.zeros(port.shape, port.dtype) for port in self._ports}
         for value in real_inputs(model.graph):
             if value.name not in zeros:

@@ -101,7 +101,7 @@ class Probes:
                 raise UnprovenError(f"it fails at batch {len(probes)}: {brief(error)}") from None
             start = 0
             for group in filter(None, groups):
-                # Extremes magnify any rounding, so they are judged only where there is none.
+                # Extreme inputs magnify rounding, so they are compared only if all else was exact.
                 if group is not self._extremes or not largest:
                     rows = slice(start, start := start + len(group))
                     largest = max(largest, _compare(outputs, len(probes), rows, group, tolerance))
@@ -135,7 +135,7 @@ def _compare(
 
 
 def difference(got: Array, expected: Array) -> float:
-    """The largest, as a share of the expected values' size. Whole numbers must be equal."""
+    """The largest difference, as a share of the expected values' size. Integers must be equal."""
     exact = expected.dtype.kind != "f"
     got, expected = got.reshape(expected.shape).astype("f8"), expected.astype("f8")
     differs = (got != expected) & ~(np.isnan(got) & np.isnan(expected))
@@ -149,7 +149,7 @@ def difference(got: Array, expected: Array) -> float:
 
 
 def _extreme(values: Array) -> Array:
-    """Some graphs would mix rows only past a threshold, as by clipping the whole batch's norm."""
+    """Huge values. Some graphs mix rows only past a threshold, as by clipping a batch's norm."""
     if values.dtype.kind != "f":
         return values
     return np.asarray(values * min(_EXTREME, float(np.finfo(values.dtype).max) / 100), values.dtype)
@@ -167,6 +167,6 @@ def probe(port: Port, index: int, rng: np.random.Generator) -> Array:
         values = rng.normal(scale=_SCALES[index % len(_SCALES)], size=port.shape)
     values = np.asarray(values, port.dtype)
     if (port.dtype == bool or "mask" in port.name) and values.ndim and values.shape[-1] > 1:
-        # Whichever value hides an entry, a mask that hid them all would make attention NaN.
+        # A mask gets both a 0 and a 1, since masking every entry would make attention NaN.
         values[..., index % 2], values[..., 1 - index % 2] = 1, 0
     return values

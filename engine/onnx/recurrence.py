@@ -13,7 +13,7 @@ from .graph import Port, attributes, copy
 
 
 @dataclass(frozen=True)
-class Slot:
+class NodeState:
     """The hidden state of one recurrent node, or an LSTM's cell state."""
 
     node: onnx.NodeProto
@@ -31,13 +31,13 @@ class Slot:
 
 
 def wired_pairs(flow: Flow) -> dict[str, str]:
-    """Each input that some slots start from, with the output that holds what those slots end at."""
+    """Each input that initialises recurrent nodes, with the output that holds their final state."""
     starts: dict[str, list[str]] = {}
-    for slot in _slots(flow):
-        # A product is how a start flag clears the state.
-        for origin in flow.origins(slot.initial, through=LAYOUT_OPS | {"Mul"}):
+    for node_state in _node_states(flow):
+        # A start flag clears the state through a Mul.
+        for origin in flow.origins(node_state.initial, through=LAYOUT_OPS | {"Mul"}):
             if origin in flow.inputs:
-                starts.setdefault(origin, []).append(slot.final)
+                starts.setdefault(origin, []).append(node_state.final)
     ends = {name: {*flow.origins(name)} for name in flow.outputs} if starts else {}
     pairs: dict[str, str] = {}
     for name, finals in starts.items():
@@ -47,25 +47,25 @@ def wired_pairs(flow: Flow) -> dict[str, str]:
     return pairs
 
 
-def constant_slots(flow: Flow) -> list[Slot]:
-    """Those that start from the same values at every call, in nodes that read an input."""
+def constant_states(flow: Flow) -> list[NodeState]:
+    """The states that start from constants at every call, in nodes that read an input."""
     return [
-        slot
-        for slot in _slots(flow)
-        if flow.inputs_of(slot.node.input[0])
-        and not flow.inputs_of(slot.initial)
-        and attributes(slot.node).get("direction", b"forward") == b"forward"
+        node_state
+        for node_state in _node_states(flow)
+        if flow.inputs_of(node_state.node.input[0])
+        and not flow.inputs_of(node_state.initial)
+        and attributes(node_state.node).get("direction", b"forward") == b"forward"
     ]
 
 
-def sees_one_step(slot: Slot, sequence: Array) -> bool:
+def sees_one_step(node_state: NodeState, sequence: Array) -> bool:
     """`sequence` is what its node reads. One that reads a whole history needs no state."""
-    return sequence.shape[attributes(slot.node).get("layout", 0)] == 1
+    return sequence.shape[attributes(node_state.node).get("layout", 0)] == 1
 
 
-def frozen_error(slot: Slot) -> PolicyError:
+def frozen_error(state: NodeState) -> PolicyError:
     return PolicyError(
-        f"the model's {slot.node.op_type} sees one step and starts from constant state, so it "
+        f"the model's {state.node.op_type} sees one step and starts from constant state, so it "
         "can't remember. torch.onnx.export does that to a module that keeps its state in buffers. "
         "Export it with the state as inputs and outputs, or put one of these at the top of "
         'policy.toml:\nfrozen_state = "carry"  # if training carried the state on, from zeros\n'
@@ -74,17 +74,19 @@ def frozen_error(slot: Slot) -> PolicyError:
 
 
 def carry(
-    model: onnx.ModelProto, frozen: list[tuple[Slot, Array]]
+    model: onnx.ModelProto, frozen: list[tuple[NodeState, Array]]
 ) -> tuple[onnx.ModelProto, list[Port], dict[str, str]]:
-    """A copy in which these slots are state; its new inputs; and the output that feeds each."""
+    """Makes these states inputs and outputs. Returns the new model, its new inputs, and the output
+    that feeds each.
+    """
     model, ports, state = copy(model), list[Port](), dict[str, str]()
-    for number, (slot, sequence) in enumerate(frozen):
-        node = next(node for node in model.graph.node if _is_copy(node, slot.node))
+    for number, (node_state, sequence) in enumerate(frozen):
+        node = next(node for node in model.graph.node if _is_copy(node, node_state.node))
         name, batch_axis = f"motorpool_state_{number}", 1 - attributes(node).get("layout", 0)
-        node.input.extend([""] * (6 + slot.index - len(node.input)))
-        node.output.extend([""] * (2 + slot.index - len(node.output)))
-        node.input[5 + slot.index] = name
-        state[name] = node.output[1 + slot.index] = slot.final or f"{name}_next"
+        node.input.extend([""] * (6 + node_state.index - len(node.input)))
+        node.output.extend([""] * (2 + node_state.index - len(node.output)))
+        node.input[5 + node_state.index] = name
+        state[name] = node.output[1 + node_state.index] = node_state.final or f"{name}_next"
 
         shape = [1, 1, attributes(node).get("hidden_size", 0)]
         shape[batch_axis] = sequence.shape[batch_axis]
@@ -98,9 +100,9 @@ def carry(
     return model, ports, state
 
 
-def _slots(flow: Flow) -> Iterator[Slot]:
+def _node_states(flow: Flow) -> Iterator[NodeState]:
     for node in flow.recurrent_nodes:
-        yield from (Slot(node, index) for index in range(2 if node.op_type == "LSTM" else 1))
+        yield from (NodeState(node, index) for index in range(2 if node.op_type == "LSTM" else 1))
 
 
 def _is_copy(node: onnx.NodeProto, original: onnx.NodeProto) -> bool:

@@ -45,10 +45,10 @@ def samplers(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
 def seed_samplers(
     model: onnx.ModelProto, run_once: Callable[[onnx.ModelProto], Mapping[str, Array]]
 ) -> Seeded:
-    """Leaves those that have no one noise tensor a step, such as a sampler in a loop's body.
+    """Replaces each sampler with a noise input, changing the model in place.
 
-    It changes the model. `run_once` gives a model's outputs for one row, which is how the
-    noise's shapes are learnt.
+    Samplers that draw more than once a step, as in a loop's body, are left. `run_once` gives a
+    model's outputs for one row, from which the noise's shapes are learnt.
     """
     graph, seeded = model.graph, Seeded(model, [], {})
     chosen = [

@@ -56,7 +56,8 @@ class Session:
         if weights is not None:
             values = [ort.OrtValue.ortvalue_from_numpy(array) for array in weights.values()]
             options.add_external_initializers(list(weights), values)
-            options.enable_mem_pattern = False  # It would keep a plan for every shape it has seen.
+            # It would cache an allocation pattern for every shape.
+            options.enable_mem_pattern = False
         if device is not CPU:
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         providers = [(name, dict(settings)) for name, settings in device.providers.items()]
@@ -67,7 +68,7 @@ class Session:
         self.device = device
         self.native = ort.InferenceSession(model, options, providers, enable_fallback=False)
         for content in (weight_files or {}).values():
-            # Pages that were read only to be repacked would go on counting as this process's.
+            # The weights are repacked by now. Their mapped pages would still count as resident.
             if isinstance(content, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
                 content.madvise(mmap.MADV_DONTNEED)
         if wanted not in self.native.get_providers():
@@ -92,23 +93,23 @@ class Session:
         written into the OrtValue given, or into a new one for None. Without `wait`, the work may
         only have been queued, and just this session's later runs may read them.
         """
-        if not on_device:  # Nothing stays there, and a binding costs as much as a small model.
+        if not on_device:  # An IOBinding would cost as much as a small model's run.
             return dict(zip(to_host, self.native.run(to_host, inputs), strict=True))
-        binding = self.native.io_binding()
+        io_binding = self.native.io_binding()
         for name, value in inputs.items():
             if isinstance(value, np.ndarray):
-                binding.bind_cpu_input(name, value)
+                io_binding.bind_cpu_input(name, value)
             else:
-                binding.bind_ortvalue_input(name, value)
+                io_binding.bind_ortvalue_input(name, value)
         for name in to_host:
-            binding.bind_output(name)
+            io_binding.bind_output(name)
         for name, value in on_device.items():
             if value is None:
-                binding.bind_output(name, self.device.name)
+                io_binding.bind_output(name, self.device.name)
             else:
-                binding.bind_ortvalue_output(name, value)
-        self.native.run_with_iobinding(binding, None if wait or to_host else _NO_WAIT)
-        outputs = dict(zip([*to_host, *on_device], binding.get_outputs(), strict=True))
+                io_binding.bind_ortvalue_output(name, value)
+        self.native.run_with_iobinding(io_binding, None if wait or to_host else _NO_WAIT)
+        outputs = dict(zip([*to_host, *on_device], io_binding.get_outputs(), strict=True))
         for name in to_host:
             outputs[name] = outputs[name].numpy()
         return outputs
@@ -116,27 +117,29 @@ class Session:
     def in_place(
         self, updated: Mapping[str, tuple[str, Any]], result: str
     ) -> Callable[[Mapping[str, Any]], Any]:
-        """A run that gives `result`, for one thread at a time. `updated` has, by input name, an
-        output's name and the OrtValue that is both; they are bound only once.
+        """A function that runs the graph and returns `result`, for one thread at a time.
+
+        `updated` has the inputs that are updated in place: for each, its output's name and the
+        OrtValue that is bound to both.
         """
-        binding = self.native.io_binding()
-        binding.bind_output(result)
+        io_binding = self.native.io_binding()
+        io_binding.bind_output(result)
         for name, (output, value) in updated.items():
-            binding.bind_ortvalue_input(name, value)
-            binding.bind_ortvalue_output(output, value)
+            io_binding.bind_ortvalue_input(name, value)
+            io_binding.bind_ortvalue_output(output, value)
 
         def run(inputs: Mapping[str, Any]) -> Any:
             for name, values in inputs.items():
-                binding.bind_cpu_input(name, values)
-            binding.bind_output(result)  # Anew, since its shape varies.
-            self.native.run_with_iobinding(binding)
-            return binding.get_outputs_as_ortvaluevector()[0].numpy().copy()
+                io_binding.bind_cpu_input(name, values)
+            io_binding.bind_output(result)  # Anew, since its shape varies.
+            self.native.run_with_iobinding(io_binding)
+            return io_binding.get_outputs_as_ortvaluevector()[0].numpy().copy()
 
         return run
 
 
 def launch_a_kernel(device: Device) -> Session:
-    """A device can allocate and copy, and yet have no code to run. This raises if so."""
+    """Raises if the device can't run a kernel, as when the build has no code for the card."""
     import onnx.parser  # A rollout's driver asks which device there is, and loads nothing.
 
     text = '<ir_version: 8, opset_import: ["": 17]> g (float[1] x) => (float[1] y) { y = Neg(x) }'

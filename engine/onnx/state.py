@@ -20,14 +20,14 @@ class HostPools:
             if capacity > len(pool):
                 self._pools[port] = grown(pool, capacity)
 
-    def read(self, cells: Array) -> dict[str, Any]:
+    def read(self, banks: Array) -> dict[str, Any]:
         return {
-            port.name: port.from_rows(pool.take(cells, 0)) for port, pool in self._pools.items()
+            port.name: port.from_rows(pool.take(banks, 0)) for port, pool in self._pools.items()
         }
 
-    def write(self, cells: Array, state: Mapping[str, Any]) -> Array:
-        rows = {p.name: state[p.name].reshape(len(cells), *p.row_shape) for p in self._pools}
+    def write(self, banks: Array, state: Mapping[str, Any]) -> Array:
+        rows = {p.name: state[p.name].reshape(len(banks), *p.row_shape) for p in self._pools}
         for port, pool in self._pools.items():
-            pool[cells] = rows[port.name]
+            pool[banks] = rows[port.name]
         broken = non_finite_rows(rows)
-        return np.zeros(len(cells), bool) if broken is None else broken
+        return np.zeros(len(banks), bool) if broken is None else broken

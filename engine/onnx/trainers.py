@@ -1,4 +1,4 @@
-"""What each trainer's own player does outside the graph, so that a route can do the same.
+"""What each trainer's own player does outside the graph, so that a MatchedModel can do the same.
 
 A trainer is known by the names of its layers, which PyTorch's exporters give to the weights.
 """
@@ -25,7 +25,7 @@ _LAYERS: dict[Trainer, re.Pattern[str]] = {
     "rl_games": re.compile(r"\ba2c_network\."),
     "rllib": re.compile(r"\b(_logits(_branch)?\._model|encoder\.(actor_)?encoder\.net)\."),
 }
-# TD3's and ARS's only layers. Anyone might call theirs so, so the nodes must bear it out.
+# TD3's and ARS's only layers. The names are common, so the nodes must confirm the trainer.
 _PLAIN_LAYERS = re.compile(r"\b(mu\.\d+|action_net)\.")
 _LAYER_NAME = re.compile(r"(\w+)(\._model|\.net\.mlp)?(\.\d+)?\.(weight|bias)$")
 _RL_GAMES_DEVIATIONS = {"log_std", "logstd", "sigma"}
@@ -49,7 +49,7 @@ def find_trainer(flow: Flow) -> Trainer | None:
 
 
 def with_joined_branches(flow: Flow, trainer: Trainer | None) -> Flow:
-    """rl_games gives each branch's logits as an output, under names meant for others."""
+    """Joins rl_games' logits into one output. It exports one for each branch, under wrong names."""
     if trainer != "rl_games":
         return flow
     branches = [name for name in flow.outputs if _heads(flow, name) == {"logits"}]

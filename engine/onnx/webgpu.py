@@ -25,7 +25,7 @@ _starting = threading.Lock()
 
 
 @dataclass(frozen=True)
-class Adapter:
+class GpuAdapter:
     name: str
     is_software: bool
     has_float16: bool
@@ -59,13 +59,13 @@ def start() -> Device:
 
 
 def keeping_on_cpu(device: Device, nodes: Iterable[str]) -> Device:
-    """Left alone, the provider works shapes out on the GPU, and then waits to read them back."""
+    """Pins these nodes to the CPU. Shapes computed on the GPU would have to be read back."""
     names = {"forceCpuNodeNames": "\n".join(nodes)}
     return replace(device, providers={PROVIDER: {**device.providers[PROVIDER], **names}})
 
 
 @functools.cache
-def _started(adapter: Adapter) -> tuple[Device, Session]:
+def _started(adapter: GpuAdapter) -> tuple[Device, Session]:
     """The session is kept, since the provider closes the device with its last one."""
     device = Device(
         name=NAME,
@@ -104,9 +104,9 @@ def _plugins() -> list[Any]:
 
 
 @functools.cache
-def _adapter() -> Adapter | None:
-    """What WebGPU gives for the provider's own request. A server's display chip is listed as a GPU,
-    and yet the adapter there is software.
+def _adapter() -> GpuAdapter | None:
+    """The adapter that the provider will get. The plugin list can't tell: a server's display chip
+    is listed as a GPU, but its adapter is software.
     """
     import wgpu
     from wgpu.backends.wgpu_native.extras import set_instance_extras
@@ -117,7 +117,7 @@ def _adapter() -> Adapter | None:
     except RuntimeError:
         return None
     is_software = found.info["adapter_type"] == "CPU"
-    return Adapter(found.info["device"], is_software, "shader-f16" in found.features)
+    return GpuAdapter(found.info["device"], is_software, "shader-f16" in found.features)
 
 
 def _unavailable(cause: str) -> PolicyError:

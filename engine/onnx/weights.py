@@ -11,7 +11,7 @@ from ...core.specs import Array
 from .graph import is_large, with_initializers
 
 
-class Weights:
+class ExternalWeights:
     def __init__(self, files: Mapping[str, mmap.mmap]) -> None:
         """`files` are those of the tensors that are external already."""
         self._mapped, self._taken = files, dict[str, bytes]()

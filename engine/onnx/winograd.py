@@ -16,7 +16,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from ...core.specs import Array
 from .editing import Editor, known_sizes, restore_weights, skeleton
-from .weights import Weights
+from .weights import ExternalWeights
 
 TOLERANCE = 1e-4
 """Its transforms round more than a plain convolution does."""
@@ -78,8 +78,8 @@ class _Convolution:
         return cls(kernel, bias, sides[0], strides[0], dilations[0]) if plain else None
 
 
-def rewritten(model: onnx.ModelProto, weights: Weights) -> onnx.ModelProto:
-    """It only proposes. Whether the result is right is for the proof to say.
+def rewritten(model: onnx.ModelProto, weights: ExternalWeights) -> onnx.ModelProto:
+    """The graph with Winograd convolutions. The caller must check it against the original.
 
     The new kernels are added to `weights`.
     """
@@ -95,16 +95,16 @@ def rewritten(model: onnx.ModelProto, weights: Weights) -> onnx.ModelProto:
 
 
 class _Rewriter(Editor):
-    def __init__(self, graph: ir.Graph, weights: Weights) -> None:
+    def __init__(self, graph: ir.Graph, weights: ExternalWeights) -> None:
         super().__init__(graph, "winograd")
         self._weights = weights
         self._twins: dict[ir.Value | None, _Tiled] = {}
-        """The same values as each of these maps, in tiles."""
+        """The tiled form of each feature map that has one."""
         self._matrices: dict[tuple[ir.Value, bool], list[ir.Value]] = {}
-        """For each kernel, since several cameras share a backbone."""
+        """Cached by kernel, since several cameras share a backbone."""
 
     def follow(self, node: ir.Node) -> None:
-        """Gives the node's output a tiled twin if it can have one. Else it reads plain maps."""
+        """Computes the node's output in tiles if it can. Otherwise it untiles the node's inputs."""
         twins, convolution = (
             [self._twins.get(value) for value in node.inputs],
             _Convolution.of(node),
@@ -167,7 +167,9 @@ class _Rewriter(Editor):
         return _Tiled(self.op("Add", y, convolution.bias), grid)
 
     def _kernel_matrices(self, kernel: ir.Value, *, by_tiles: bool) -> list[ir.Value]:
-        """By tiles there is one for each point, since ONNX Runtime packs only 2D weights ahead."""
+        """The kernel as matrices: with `by_tiles`, one for each evaluation point, since ONNX
+        Runtime prepacks only 2D weights.
+        """
         if (key := (kernel, by_tiles)) not in self._matrices:
             assert kernel.const_value is not None
             weights = self._weights.values(ir.serde.serialize_tensor(kernel.const_value))

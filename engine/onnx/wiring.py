@@ -96,8 +96,8 @@ class Wiring:
         self.outputs += outputs.values()
         flow, alone = Flow(model), Manifest(model=stem)
         if file == self._last and not self._named_outputs():
-            # It must settle its own action: some conventions go by the inputs' names, which in the
-            # joined graph may be another file's.
+            # The last file's action must be identifiable from it alone. Some conventions go by
+            # input names, which in the joined graph may be another file's.
             find_roles(flow, find_trainer(flow), replace(alone, action=self._manifest.action))
         state = find_state(flow, alone)
         self._state |= {inputs[name]: outputs[output] for name, output in state.items()}
@@ -155,14 +155,16 @@ class Wiring:
         return end.name if is_shared else end.full_name
 
     def _output_name(self, end: End, taken: set[str]) -> str:
-        """An earlier file's goes by its full name, so that it can't pass for the action."""
+        """An earlier file's output gets its full name, so that it isn't mistaken for the action."""
         named = self._named_outputs()
         is_own = end.name in named and sum(e.name == end.name for e in self.outputs) == 1
         is_free = end.name not in taken and end.full_name not in named
         return end.name if (is_own or end.file == self._last) and is_free else end.full_name
 
     def _shows(self, end: End) -> bool:
-        """Of an earlier file's outputs, only those that are state, or may be, are left in sight."""
+        """Whether the joined graph has this output. An earlier file's is kept only if it is named,
+        or may be state.
+        """
         if end.file == self._last or end in self._state.values():
             return True
         if not self._named_outputs().isdisjoint([end.name, end.full_name]):

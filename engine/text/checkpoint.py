@@ -9,7 +9,7 @@ from ...core.errors import PolicyError
 from ..kv.architecture import Architecture
 from ..kv.weights import Weights
 from .chat import ChatTemplate
-from .pictures import Tiling
+from .tiling import Tiling
 from .tokenizer import Tokenizer
 from .vision import VisionShape
 
@@ -34,7 +34,7 @@ class Checkpoint:
     architecture: Architecture
     vision: VisionShape | None
     tiling: Tiling | None
-    """How a chat's pictures are cut up."""
+    """How a chat's images are cut up."""
     weights: Weights
     tokenizer: Tokenizer
     template: ChatTemplate

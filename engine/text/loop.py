@@ -21,7 +21,7 @@ Finish: TypeAlias = Literal[
 @dataclass(frozen=True, kw_only=True)
 class Guard:
     score: Callable[[Sequence[int], Sequence[int]], int]
-    """Of the prompt and the output so far, which is empty when the prompt is scored."""
+    """Scores the prompt and the output so far. The output is empty for the prompt's own check."""
     limit: int
     """A higher score is a breach."""
     interval: int = 8
@@ -35,7 +35,7 @@ class Decoding:
     max_tokens: int = 256
     sampler: Sampler = field(default_factory=Sampler)
     end_tokens: Collection[int] = ()
-    """Others that end the output as the engine's `eos_token` does. They aren't part of it."""
+    """More tokens that end the output, as `eos_token` does. They aren't part of it."""
     stop: Callable[[Sequence[int]], bool] | None = None
     """Whether the output so far is complete."""
     mask: Callable[[Sequence[int]], Array] | None = None
@@ -90,8 +90,8 @@ class _Run:
         self._ends = {engine.eos_token, *decoding.end_tokens}
         self.tokens: list[int] = []
         self.safe = 0
-        """The checkpoint: how many tokens have been checked and handed out."""
-        self._banned: list[int] = []  # As the next after the checkpoint.
+        """How many tokens have been checked and handed out. A rollback returns to here."""
+        self._banned: list[int] = []  # Tokens that were rolled back at position `safe`.
         self.rollbacks = 0
 
     def to_the_end(self) -> Finish:

@@ -31,13 +31,13 @@ from ..onnx.devices import CPU, pass_threads
 from ..onnx.placement import Placement
 from ..onnx.session import explaining
 from ..options import DeviceChoice, parse_device
-from . import pictures
 from .chat import TextStream
 from .checkpoint import Checkpoint
 from .kv_engine import KvTokenEngine
 from .loop import Decoding, generate
 from .prefix_cache import PrefixCache
 from .sampling import Sampler
+from .tiling import MARK
 from .vision import VisionTower
 
 MAX_REQUESTS = 256
@@ -116,7 +116,7 @@ class LanguageModel(TextModel):
         if len(files) > MAX_IMAGES:
             raise TooLargeError(f"a conversation may have {MAX_IMAGES} images, not {len(files)}")
         self.check_size([message.content for message in messages])
-        first, *following = self.template.render(messages).split(pictures.MARK)
+        first, *following = self.template.render(messages).split(MARK)
         if len(following) != len(files):
             raise InvalidInputError("the chat template doesn't show each of the images once")
         pieces: list[str | Deferred] = [first]

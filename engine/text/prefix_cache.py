@@ -19,7 +19,7 @@ from theine_core import TlfuCore
 from ...core.specs import Array
 from .tokenizer import Tokenizer
 
-_SLOTS = 1024
+_MAX_ENTRIES = 1024
 _BOUNDARY_BYTES = 200
 _KEY_CHARS = 128
 
@@ -38,7 +38,7 @@ class _Record:
     text: str
     ids: Array
     keys: list[int]
-    slots: list[int]
+    entries: list[int]
     num_bytes: int
 
 
@@ -48,7 +48,7 @@ class PrefixCache:
     def __init__(
         self, tokenizer: Tokenizer, *, max_bytes: int = 2**26, min_chars: int = 1024
     ) -> None:
-        """Texts under `min_chars` pass it by, since a lookup would cost more than it saves."""
+        """Texts under `min_chars` bypass the cache, as a lookup would cost more than it saves."""
         self._tokenizer, self._plain = tokenizer, tokenizer.encode
         self.on_hit: list[Callable[[], None]] = []
         self.on_miss: list[Callable[[], None]] = []
@@ -65,10 +65,10 @@ class PrefixCache:
         self._wrapping = self._find_wrapping()
         self._min_chars = min_chars if self._wrapping is not None else sys.maxsize
 
-        # theine counts entries, not bytes, so a record takes as many slots as it weighs.
-        self._num_slots = max(1, min(_SLOTS, max_bytes // 256))
-        self._slot_bytes = max(1, max_bytes // self._num_slots)
-        self._slot_ids = itertools.count(1)
+        # theine counts entries, not bytes, so a record takes entries in proportion to its size.
+        self._num_entries = max(1, min(_MAX_ENTRIES, max_bytes // 256))
+        self._entry_bytes = max(1, max_bytes // self._num_entries)
+        self._entry_ids = itertools.count(1)
         self._lock = threading.Lock()
         self._hits = self._misses = 0
         self.clear()
@@ -93,7 +93,7 @@ class PrefixCache:
 
     def clear(self) -> None:
         with self._lock:
-            self._policy = TlfuCore(self._num_slots)
+            self._policy = TlfuCore(self._num_entries)
             self._index: dict[int, tuple[_Record, int]] = {}
             self._owners: dict[int, _Record] = {}
             self._num_bytes = 0
@@ -119,7 +119,7 @@ class PrefixCache:
         return ids, False
 
     def _deepest_hit(self, text: str) -> tuple[re.Match[str], Array] | None:
-        """It scans from the end, and no more of the text than is needed."""
+        """The longest cached prefix: its last special token, and its ids. It scans from the end."""
         stop, window = len(text), 1024
         while stop > 0:
             start = max(0, stop - window)
@@ -131,7 +131,7 @@ class PrefixCache:
                     and (text.startswith(record.text) or text.startswith(record.text[:end]))
                     and self._is_clean_cut(text, end)
                 ):
-                    self._policy.access(record.slots)
+                    self._policy.access(record.entries)
                     return match, record.ids[:count]
             stop, window = start, window * 4
         return None
@@ -146,7 +146,9 @@ class PrefixCache:
         return True
 
     def _ends(self, text: str, start: int, ids: Array, first: int) -> list[tuple[int, int]]:
-        """Each boundary in characters and in tokens, of `text[start:]`, which is `ids[first:]`."""
+        """The end of each special token in `text[start:]`, whose tokens are `ids[first:]`, as an
+        offset in characters and one in tokens.
+        """
         matches = [m for m in self._pattern.finditer(text, start) if m[0] in self._boundaries]
         rest = ids[first:]
         (places,) = self._is_boundary.take(rest, mode="clip").nonzero()
@@ -157,26 +159,26 @@ class PrefixCache:
 
     def _store(self, text: str, ids: Array, ends: list[tuple[int, int]]) -> None:
         num_bytes = sys.getsizeof(text) + ids.nbytes + _BOUNDARY_BYTES * len(ends)
-        if not ends or (weight := -(-num_bytes // self._slot_bytes)) > self._num_slots:
+        if not ends or (weight := -(-num_bytes // self._entry_bytes)) > self._num_entries:
             return
         ids.flags.writeable = False
         with self._lock:
-            slots = list(itertools.islice(self._slot_ids, weight))
-            record = _Record(text, ids, [], slots, num_bytes)
+            entries = list(itertools.islice(self._entry_ids, weight))
+            record = _Record(text, ids, [], entries, num_bytes)
             for end, count in ends:
                 record.keys.append(key := _key(text, end))
                 self._index[key] = record, count
-            self._owners.update(dict.fromkeys(slots, record))
+            self._owners.update(dict.fromkeys(entries, record))
             self._num_bytes += num_bytes
-            for slot in self._policy.set([(slot, 0) for slot in slots]):
-                if slot in self._owners:
-                    self._evict(self._owners[slot])
+            for entry in self._policy.set([(entry, 0) for entry in entries]):
+                if entry in self._owners:
+                    self._evict(self._owners[entry])
 
     def _evict(self, record: _Record) -> None:
         self._num_bytes -= record.num_bytes
-        for slot in record.slots:
-            del self._owners[slot]
-            self._policy.remove(slot)
+        for entry in record.entries:
+            del self._owners[entry]
+            self._policy.remove(entry)
         for key in record.keys:
             if key in self._index and self._index[key][0] is record:
                 del self._index[key]
@@ -194,5 +196,5 @@ class PrefixCache:
 
 
 def _key(text: str, end: int) -> int:
-    """Only a way to find a record, whose text is then compared whole."""
+    """A hash for finding a prefix's record. A hit is confirmed by comparing the whole text."""
     return hash((end, text[max(0, end - _KEY_CHARS) : end]))

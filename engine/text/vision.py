@@ -83,8 +83,8 @@ class VisionShape(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class VisionTower:
-    """It runs among the core's passes. Recent images' embeddings are kept, since a chat's or an
-    episode's earlier images come again at each turn.
+    """Encodes images between the KV core's passes. Recent embeddings are cached, since a chat's or
+    an episode's earlier images come again at each turn.
     """
 
     def __init__(
@@ -96,7 +96,7 @@ class VisionTower:
         graph = _VisionGraph(shape, weights, "float16" if half else "float32")
         self._session = graph.load(device, threads)
         self._max_rows = 1 if device is CPU else 16  # One image fills a CPU.
-        self._buckets = Buckets.for_plans(device, self._max_rows, graph.nodes)
+        self._buckets = Buckets.for_cudnn(device, self._max_rows, graph.nodes)
         self._recent: OrderedDict[bytes, Array] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -115,7 +115,7 @@ class VisionTower:
         return rows
 
     def compare_with_cpu(self, weights: Weights) -> Placement:
-        """With float32 there. Raises PolicyError if they disagree."""
+        """Compares with float32 on the CPU. Raises PolicyError if they disagree."""
         device, side = self._session.device, self.shape.image_size
         pixels = np.random.default_rng(0).uniform(-1, 1, (2, 3, side, side)).astype(np.float32)
         plain = _VisionGraph(self.shape, weights, "float32").load(CPU, pass_threads())

@@ -15,14 +15,14 @@ from ..kv import Text
 from ..text.tokenizer import Tokenizer
 
 
-class Reading(NamedTuple):
-    """An output so far, as levels."""
+class Parsed(NamedTuple):
+    """The tokens generated so far, parsed into the levels of values."""
 
     settled: list[int]
     possible: Array | None = None
-    """What the next may yet turn out to be, if it has been begun."""
+    """The levels that the next value may still have, if its digits have begun."""
     ended: bool = False
-    """The last token is no part of a value, but one of the many that end the output."""
+    """The last token is a terminator, not part of a value."""
 
 
 class Code(abc.ABC):
@@ -33,7 +33,7 @@ class Code(abc.ABC):
     def __init__(self, declared: manifest.Code, num_levels: int, count: int) -> None:
         self.count = count
         self.values = np.linspace(*declared.range, num_levels)
-        """Of each level."""
+        """The value of each level."""
 
     def nearest(self, values: Array) -> Array:
         """The level of each value. Those outside the range take its ends."""
@@ -52,8 +52,8 @@ class Code(abc.ABC):
         """bool[vocabulary]: what may follow, so that the output can always be completed."""
 
     @abc.abstractmethod
-    def read(self, tokens: Sequence[int]) -> Reading:
-        """Of tokens that were each legal."""
+    def read(self, tokens: Sequence[int]) -> Parsed:
+        """Parses tokens, each of which `legal` allowed."""
 
 
 def make_code(
@@ -87,8 +87,8 @@ class _Bins(Code):
     def legal(self, tokens: Sequence[int], *, may_end: bool = True) -> Array:
         return self._legal
 
-    def read(self, tokens: Sequence[int]) -> Reading:
-        return Reading([abs(token - self._first) for token in tokens])
+    def read(self, tokens: Sequence[int]) -> Parsed:
+        return Parsed([abs(token - self._first) for token in tokens])
 
 
 class _Numbers(Code):
@@ -119,18 +119,18 @@ class _Numbers(Code):
         legal[self._followers(last, left, not tokens)] = True
         return legal
 
-    def read(self, tokens: Sequence[int]) -> Reading:
-        # Before the last number has begun, a token such as " 7" is no ending but its beginning.
+    def read(self, tokens: Sequence[int]) -> Parsed:
+        # Until the last number has a digit, a token such as " 7" begins it rather than ends it.
         *before, last = self._text(tokens[:-1]).split(self._separator)
         ended = len(before) == self.count - 1 and last and self._vocabulary[1][tokens[-1]]
         *before, last = self._text(tokens[:-1] if ended else tokens).split(self._separator)
         settled, digits = [*map(int, before)], last.rstrip(self._separator)
         if not digits:
-            return Reading(settled)
+            return Parsed(settled)
         possible = self._beginning_with(int(digits))
         if ended or digits != last or len(possible) == 1:
-            return Reading([*settled, int(digits)], ended=bool(ended))
-        return Reading(settled, possible)
+            return Parsed([*settled, int(digits)], ended=bool(ended))
+        return Parsed(settled, possible)
 
     @functools.cached_property
     def _vocabulary(self) -> tuple[dict[int, str], Array]:

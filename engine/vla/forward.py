@@ -29,7 +29,7 @@ _ROOM_TIMEOUT_S = 30.0
 _ROOM_PAUSE_S = 0.02
 
 Preview: TypeAlias = Callable[[Array], Array]
-"""`Plan.preview` for one row, from some [n, frames, size] outputs."""
+"""`Pipeline.preview` for one row: the actions for some [n, frames, size] outputs."""
 
 
 class Head(abc.ABC):
@@ -47,8 +47,10 @@ class Head(abc.ABC):
 
 
 class KvForward(Forward):
-    """A row's whole prompt is offered at each step, and the core finds what it has of it. So an
-    episode's cells are only a cache: holding them saves time, and losing them changes nothing.
+    """Prefills each row's whole prompt at every step, and the core skips the cached prefix.
+
+    So an episode's cells are only a cache: holding them saves time, and losing them changes
+    nothing.
     """
 
     batched = reproducible = True
@@ -130,7 +132,7 @@ class KvForward(Forward):
         )
 
     def _prefill(self, engine: KvTokenEngine, segments: Segments) -> None:
-        """If the pool is full, an episode gives up its hold, or else this waits for other rows."""
+        """If the pool is full, this frees an episode's held cells, or waits for other rows."""
         deadline = time.monotonic() + _ROOM_TIMEOUT_S
         while True:
             try:
@@ -138,7 +140,8 @@ class KvForward(Forward):
                 return
             except OverloadedError:
                 with self._lock:
-                    newest = [*self._held][-1:]  # Episodes take turns, so it is needed last.
+                    # Episodes step in turn, so the last to step is needed last.
+                    newest = [*self._held][-1:]
                 if not newest and time.monotonic() > deadline:
                     raise
                 self.forget(newest)

@@ -1,4 +1,4 @@
-"""A policy on the KV core. No batcher stands before it: each request goes straight to the core."""
+"""A policy on the KV core. The server doesn't merge its requests: the core batches them."""
 
 from collections.abc import AsyncGenerator, Callable, Sequence
 

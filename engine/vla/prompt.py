@@ -31,12 +31,15 @@ _Piece: TypeAlias = str | Segment | Deferred
 
 
 @dataclass(frozen=True)
-class _Slot:
+class _Field:
+    """One `[[prompt]]` table, which is filled in anew for each row."""
+
     declared: manifest.Segment
     input: str | None
     fill: Callable[[Array], _Piece]
-    """From one step's value of the input. It mustn't refer to the prompt: that cycle would keep an
-    unloaded model's weights and pool in memory."""
+    """Makes the text or segment from one step's value of the input. It mustn't refer to the Prompt:
+    that cycle would keep an unloaded model's weights and pool in memory.
+    """
 
 
 class Prompt:
@@ -45,15 +48,15 @@ class Prompt:
         self._model, self._weights, self._context = model, weights, declared.context
         self.inputs: dict[str, TensorSpec] = {}
         """What the adapters must give for one row."""
-        self._slots = [self._slot(s, f"prompt[{i}]") for i, s in enumerate(declared.prompt)]
+        self._fields = [self._field(s, f"prompt[{i}]") for i, s in enumerate(declared.prompt)]
         if not self.inputs:
             raise PolicyError("prompt: it must read an observation, by from, image or state")
         self._repeated = _repeated(declared)
-        self._windowed = {slot.input for slot in self._slots[self._repeated] if slot.input}
+        self._windowed = {field.input for field in self._fields[self._repeated] if field.input}
 
         inputs = dict(declared.inputs)
         if self._context is not None:
-            # The adapters keep the steps, so history rows and repeats are as for any policy.
+            # Past steps are kept as input history, so history rows and repeats work as usual.
             steps = self._context.max_steps
             for name in self._windowed:
                 if (table := inputs.get(name, Input())).given("history", "stride", "start"):
@@ -67,10 +70,10 @@ class Prompt:
 
     def segments(self, inputs: Tensors) -> Segments:
         """For one row's inputs, which have no axis of rows."""
-        slots, repeated = self._slots, self._repeated
-        order = [(slot, 0) for slot in slots[: repeated.start]]
-        order += [(slot, age) for age in self._ages(inputs) for slot in slots[repeated]]
-        order += [(slot, 0) for slot in slots[repeated.stop :]]
+        fields, repeated = self._fields, self._repeated
+        order = [(field, 0) for field in fields[: repeated.start]]
+        order += [(field, age) for age in self._ages(inputs) for field in fields[repeated]]
+        order += [(field, 0) for field in fields[repeated.stop :]]
         segments: list[Segment | Deferred] = []
         for bidirectional, run in itertools.groupby(order, lambda o: o[0].declared.bidirectional):
             made = [*self._made([*run], inputs)]
@@ -90,16 +93,18 @@ class Prompt:
         oldest = step % most if self._context.when_full == "restart" else min(step, most - 1)
         return range(oldest, -1, -1)
 
-    def _made(self, run: list[tuple[_Slot, int]], inputs: Tensors) -> Iterator[Segment | Deferred]:
+    def _made(self, run: list[tuple[_Field, int]], inputs: Tensors) -> Iterator[Segment | Deferred]:
         for scale, alike in itertools.groupby(run, lambda o: o[0].declared.scale):
-            pieces = [slot.fill(self._value(slot, age, inputs)) for slot, age in alike]
+            pieces = [field.fill(self._value(field, age, inputs)) for field, age in alike]
             for made in filter(len, self._model.tokenized(pieces)):
                 yield made if scale == 1 else self._embedded([made], scale=scale)
 
-    def _value(self, slot: _Slot, age: int, inputs: Tensors) -> Array:
-        if slot.input is None:
+    def _value(self, field: _Field, age: int, inputs: Tensors) -> Array:
+        if field.input is None:
             return np.empty(0)
-        return inputs[slot.input][-1 - age] if slot.input in self._windowed else inputs[slot.input]
+        return (
+            inputs[field.input][-1 - age] if field.input in self._windowed else inputs[field.input]
+        )
 
     def _embedded(
         self, parts: Sequence[Segment | Deferred], *, scale: float = 1, bidirectional: bool = False
@@ -116,7 +121,7 @@ class Prompt:
 
         return Deferred(sum(map(len, parts)), make)
 
-    def _slot(self, segment: manifest.Segment, where: str) -> _Slot:
+    def _field(self, segment: manifest.Segment, where: str) -> _Field:
         given = set(segment.given())
         if len(kinds := given & _KEYS.keys()) != 1:
             raise PolicyError(
@@ -134,12 +139,12 @@ class Prompt:
         elif segment.state is not None:
             name, (spec, fill) = segment.state, self._state(segment, where)
         else:
-            return _Slot(segment, None, lambda _: str(segment.text))
+            return _Field(segment, None, lambda _: str(segment.text))
         if str(known := self.inputs.setdefault(name, spec)) != str(spec):
             raise PolicyError(
                 f"{where}: {name!r} is {spec} here, but {known} in an earlier segment"
             )
-        return _Slot(segment, name, fill)
+        return _Field(segment, name, fill)
 
     def _instruction(self, segment: manifest.Segment) -> Callable[[Array], _Piece]:
         model = self._model

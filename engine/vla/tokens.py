@@ -12,7 +12,7 @@ from ...core.specs import Array, Tensors
 from ..text.kv_engine import KvTokenEngine
 from ..text.loop import Decoding, Guard, generate
 from ..text.model import LanguageModel
-from .codes import Reading, make_code
+from .codes import Parsed, make_code
 from .forward import Head, Preview
 
 _FAILURES = {
@@ -29,12 +29,13 @@ class TokenHead(Head):
         self.shape, self.inputs = (declared.frames, declared.size), {}
         count = declared.frames * declared.size
         self._code = make_code(declared, count, model.tokenizer, shape.vocab_size, "tokens")
-        self._code.legal([])  # It reads the vocabulary, which must fail now if it is to fail.
+        # Scans the vocabulary now, so that a tokenizer without digits fails at load.
+        self._code.legal([])
         self.decode_cells = self._code.max_tokens
         self._limits: _Limits | None = None
 
     def guard(self, declared: manifest.Guard, action_size: int) -> None:
-        """Holds the final actions, which have this size, to these limits from now on."""
+        """Limits the final actions, which have `action_size` values, from now on."""
         self._limits = _Limits(declared, action_size)
 
     def chunk(self, engine: KvTokenEngine, inputs: Tensors, preview: Preview) -> tuple[Array, int]:
@@ -43,10 +44,10 @@ class TokenHead(Head):
         def breaches(prompt: Sequence[int], tokens: Sequence[int]) -> int:
             if limits is None or not tokens:
                 return False
-            reading = code.read(tokens)
-            if reading.ended:  # If this is rolled back, every other ending would be too.
+            parsed = code.read(tokens)
+            if parsed.ended:  # If this terminator is rolled back, any other would be too.
                 no_end_at.add(len(tokens) - 1)
-            return not limits.allow(*map(preview, self._ends(reading)))
+            return not limits.allow(*map(preview, self._ends(parsed)))
 
         decoding = Decoding(
             max_tokens=code.max_tokens,
@@ -60,11 +61,11 @@ class TokenHead(Head):
             raise BrokenReplyError(why.format(output.rollbacks))
         return code.values[code.read(output.tokens).settled].reshape(self.shape), len(output.tokens)
 
-    def _ends(self, reading: Reading) -> Array:
-        """[2, n, frames, size]: each way to settle the value in progress, with all that are still
-        to come at the bottom of the range, and at the top.
+    def _ends(self, parsed: Parsed) -> Array:
+        """[2, n, frames, size]: the chunks for the n ways to finish the value in progress, with all
+        later values at the bottom of the range, and then at the top.
         """
-        (settled, possible, _), values = reading, self._code.values
+        (settled, possible, _), values = parsed, self._code.values
         ways = 1 if possible is None else len(possible)
         ends = np.empty((2, ways, self._code.count), np.float32)
         ends[:] = values[[0, -1], None, None]

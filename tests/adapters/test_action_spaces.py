@@ -127,7 +127,7 @@ def test_branches_that_dont_fit_are_refused(tmp_path, declared, message):
         echoing(tmp_path, declared, 5)
 
 
-def test_choices_that_a_route_makes_arent_ensembled(tmp_path):
+def test_choices_that_matching_makes_arent_ensembled(tmp_path):
     with pytest.raises(UnsupportedError, match="can't be averaged"):
         connection(load_policy(graph(tmp_path, LOGITS)), action_space=Discrete(5), ensemble=0.0)
 

@@ -100,8 +100,8 @@ def test_the_model_sees_the_window_that_a_step_by_step_loop_gives_it(
     ends = [np.cumsum(lane).tolist() for lane in lengths]
 
     async def run():
-        route = connection(policy, horizon=playback["horizon"], prefetch=playback["lead"])
-        async with route.lanes(len(lengths)) as lanes:
+        connected = connection(policy, horizon=playback["horizon"], prefetch=playback["lead"])
+        async with connected.lanes(len(lengths)) as lanes:
             for tick in range(ticks):
                 played.append((await lanes.act(observations[:, tick, None]))[:, 0])
                 await lanes.restart([tick + 1 in lane for lane in ends])
@@ -203,7 +203,7 @@ async def test_a_lane_that_fails_at_a_chunks_start_can_try_again_while_others_pl
 async def test_a_gap_names_the_episode_and_both_steps_and_changes_nothing(
     rows, played, error, message
 ):
-    route, episodes = connection(windowed(4, 3, 1, "repeat"), horizon=4).model, new_episode_ids(1)
+    matched, episodes = connection(windowed(4, 3, 1, "repeat"), horizon=4).model, new_episode_ids(1)
 
     def request(step, rows, played):
         steps = np.array(rows, np.int64)
@@ -211,8 +211,8 @@ async def test_a_gap_names_the_episode_and_both_steps_and_changes_nothing(
         seen = {"x": np.array([[step + 1.0]])}
         return PredictRequest(episodes, np.array([step]), seen, None, np.array([played]), history)
 
-    await route.predict(request(0, [], 0))
-    (fault,) = (await route.predict(request(4, rows, played))).faults
+    await matched.predict(request(0, [], 0))
+    (fault,) = (await matched.predict(request(4, rows, played))).faults
     assert isinstance(fault.error, error)
     assert message in str(fault.error)
     assert episodes.tobytes().hex() in str(fault.error).replace("-", "")
@@ -220,7 +220,7 @@ async def test_a_gap_names_the_episode_and_both_steps_and_changes_nothing(
         [1, 2, 3, 4, 5], frames=4, horizon=4, lead=0, length=3, stride=1, start="repeat"
     )
     for _ in range(2):
-        assert (await route.predict(request(4, [1, 2, 3], 3))).actions[""][0, 0, 0] == expected[4]
+        assert (await matched.predict(request(4, [1, 2, 3], 3))).actions[""][0, 0, 0] == expected[4]
 
 
 @pytest.mark.parametrize(

@@ -72,11 +72,11 @@ def test_without_antialiasing_each_channel_is_sampled(tmp_path, count, layout):
     np.testing.assert_allclose(play(policy, [pixels])[0], expected, rtol=0, atol=1e-3)
 
 
-def test_an_envs_stack_of_frames_needs_no_count(tmp_path):
-    frames = laid_out(SMALL[..., :4], "chw")
+def test_an_envs_stack_of_images_needs_no_count(tmp_path):
+    images = laid_out(SMALL[..., :4], "chw")
     policy = echoing(tmp_path, camera('layout = "chw"', layout="chw", span="[0, 1]"), 4, 6, 8)
-    (action,) = play(policy, [frames], observation_space=Box(0, 255, frames.shape, np.uint8))
-    np.testing.assert_array_equal(action, np.float32(frames / 255))
+    (action,) = play(policy, [images], observation_space=Box(0, 255, images.shape, np.uint8))
+    np.testing.assert_array_equal(action, np.float32(images / 255))
 
 
 @pytest.mark.parametrize("dtype", ["float", "uint8"])
@@ -167,16 +167,16 @@ async def test_the_client_compresses_what_a_file_can_hold(tmp_path, count, layou
         np.testing.assert_allclose(np.atleast_3d(file) * 1.0, SMALL[..., :count], atol=tolerance)
 
 
-def test_gray_frames_reach_a_server_as_files(tmp_path):
+def test_gray_images_reach_a_server_as_files(tmp_path):
     graphs.echo(tmp_path / "m.onnx", 2, 6, 8)
     options = 'layout = "hw"\nresize = [6, 8]\nfit = "stretch"'
     write_bundle(tmp_path, "m.onnx", camera(options, "history = 2", "chw"))
-    frames = [np.full((900, 1200), level, np.uint8) for level in (10, 200)]
-    with Server(tmp_path, "--max-message-bytes", frames[0].nbytes // 2) as server:
+    images = [np.full((900, 1200), level, np.uint8) for level in (10, 200)]
+    with Server(tmp_path, "--max-message-bytes", images[0].nbytes // 2) as server:
         for file_format in ("png", "jpeg"):
             with connect(server.address, compress=file_format) as policy, policy.episode() as run:
                 assert policy.spec.observations["camera"].image == "hw"
-                assert [run.act({"camera": f}) for f in frames][-1][:, 0, 0].tolist() == [10, 200]
+                assert [run.act({"camera": f}) for f in images][-1][:, 0, 0].tolist() == [10, 200]
 
 
 @pytest.mark.parametrize(("count", "layout"), LAYOUTS)

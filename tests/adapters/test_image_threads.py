@@ -71,12 +71,12 @@ def test_a_forked_child_has_threads_of_its_own():
 def test_an_error_on_another_thread_is_raised():
     wait, caller = meeting(), threading.current_thread()
 
-    def job():
+    def call():
         wait()
         return 1 / (threading.current_thread() is caller)
 
     with pytest.raises(ZeroDivisionError):
-        parallel.run_all([job] * 2)
+        parallel.run_all([call] * 2)
 
 
 @several_cores
@@ -137,8 +137,8 @@ async def test_a_bad_image_fails_only_its_row_even_in_history(tmp_path):
     assert [fault.row for fault in reply.faults] == [1, 3]
     assert all("aren't a whole JPEG or PNG" in str(fault.error) for fault in reply.faults)
     for row in (0, 2):
-        frames = [PIL.Image.open(io.BytesIO(file)) for file in (past[row], good[row])]
-        expected = np.dstack([f.resize((8, 8), PIL.Image.Resampling.BILINEAR) for f in frames])
+        images = [PIL.Image.open(io.BytesIO(file)) for file in (past[row], good[row])]
+        expected = np.dstack([f.resize((8, 8), PIL.Image.Resampling.BILINEAR) for f in images])
         np.testing.assert_array_equal(reply.actions[""][row, 0], expected.transpose(2, 0, 1))
 
 

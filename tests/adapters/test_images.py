@@ -86,7 +86,7 @@ def test_layout_channels_range_and_statistics_apply_in_order(tmp_path):
     )
 
 
-def test_frames_of_history_stack_oldest_first(tmp_path):
+def test_images_of_history_stack_oldest_first(tmp_path):
     policy = echoing(tmp_path, camera("", "history = 2", "chw"), 6, 30, 40, dtype="uint8")
     _, action = play(policy, [PIXELS, 255 - PIXELS])
     np.testing.assert_array_equal(action, np.dstack([PIXELS, 255 - PIXELS]).transpose(2, 0, 1))

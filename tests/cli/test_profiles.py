@@ -92,7 +92,7 @@ def test_malformed_pairs_are_refused(bundle, arrays, message):
         load_policy(bundle)
 
 
-def test_inspect_prints_the_plan(bundle):
+def test_inspect_prints_the_pipeline(bundle):
     shown = motorpool("inspect", bundle)
     for line in (
         "8: observation 'state', history 2 (stride 1, start repeat)",

@@ -44,7 +44,7 @@ def test_a_step_is_one_run_that_brings_back_only_its_results(name):
     assert sorted(seen["download"]) == sorted([action_bytes, *state_flags])
     assert seen["wait"] == ["stream"]
     assert not seen["allocate"]
-    # Each input and, for state, the cells to read and to write. cuDNN's LSTM adds its lengths.
+    # Each input and, for state, the banks to read and to write. cuDNN's LSTM adds its lengths.
     num_inputs = len(policy.spec.findings["plan"]["inputs"])
     # ACT's queries are the same for every row, and for such a product cuBLAS takes three tables.
     more = 3 * (policy.spec.recurrent or name == "act")

@@ -52,7 +52,7 @@ def adapter(monkeypatch):
     """Makes the system list a GPU, behind which WebGPU finds this adapter."""
 
     def plug_in(*, is_software):
-        found = webgpu.Adapter("llvmpipe" if is_software else "Radeon", is_software, True)
+        found = webgpu.GpuAdapter("llvmpipe" if is_software else "Radeon", is_software, True)
         monkeypatch.setattr(webgpu, "_plugins", lambda: [object()])
         monkeypatch.setattr(webgpu, "_adapter", lambda: found)
         monkeypatch.setattr(webgpu, "launch_a_kernel", lambda device: None)

@@ -9,7 +9,7 @@ import pytest
 
 from motorpool.core.errors import InvalidInputError, OverloadedError, TooLargeError
 from motorpool.engine.kv import Embeddings, Segments, SegmentSource, Text
-from motorpool.engine.kv.scheduler import CHUNK_CELLS
+from motorpool.engine.kv.scheduler import PREFILL_CELLS
 from motorpool.engine.text.checkpoint import Checkpoint
 
 from ..support import checkpoints
@@ -179,7 +179,7 @@ def test_decoding_goes_on_between_the_chunks_of_a_long_prefill(folder):
         done.set()
         talking.result()
     chunks = np.flatnonzero(passes)
-    assert max(passes) == CHUNK_CELLS
+    assert max(passes) == PREFILL_CELLS
     assert 0 in passes[chunks[0] : chunks[-1]]
 
 

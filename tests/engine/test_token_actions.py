@@ -378,7 +378,9 @@ def test_one_served_model_acts_and_chats_at_once_from_one_pool(tmp_path):
             return "".join(piece.text for piece in model.generate(chat, sampling))
 
         with ThreadPoolExecutor(6) as pool:
-            together = [job.result() for job in [pool.submit(work) for work in [act, talk] * 3]]
+            together = [
+                future.result() for future in [pool.submit(work) for work in [act, talk] * 3]
+            ]
         assert server.metric("tokens_total", kind="cached") > 0
     folder = bundle(tmp_path, INSTRUCTION, CAMERA, NUMBERS, vision=True, decoder="reuse = false")
     np.testing.assert_array_equal(together[::2], [play(load_policy(folder), seen)] * 3)

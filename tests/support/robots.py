@@ -47,15 +47,15 @@ class _Robot(gymnasium.Env):
     def step(self, action):
         self._drive(action)
         self.steps, self.action = self.steps + 1, action
-        fell = bool(self._frame()[2, 2] < 0.5 or self.data.qpos[2] < self.height / 2)
-        speed = (self._frame().T @ self.data.qvel[:3])[0]
+        fell = bool(self._rotation()[2, 2] < 0.5 or self.data.qpos[2] < self.height / 2)
+        speed = (self._rotation().T @ self.data.qvel[:3])[0]
         reward = speed / (STEPS - SETTLING) * (self.steps > SETTLING)
         return self._observe(), reward, fell, self.steps == STEPS, {"is_success": not fell}
 
     def _pose(self):
         pass
 
-    def _frame(self):
+    def _rotation(self):
         matrix = np.empty(9)
         mujoco.mju_quat2Mat(matrix, self.data.qpos[3:7])
         return matrix.reshape(3, 3)
@@ -99,7 +99,7 @@ class G1(_Robot):
 
     def _observe(self):
         data, phase = self.data, 2 * np.pi * self.steps * 0.02 / 0.8
-        base = data.qvel[3:6] * 0.25, -self._frame()[2], COMMAND * [2, 2, 0.25]
+        base = data.qvel[3:6] * 0.25, -self._rotation()[2], COMMAND * [2, 2, 0.25]
         joints = data.qpos[7:] - self.DEFAULT, data.qvel[6:] * 0.05
         return np.concatenate([*base, *joints, self.action, [np.sin(phase), np.cos(phase)]])
 

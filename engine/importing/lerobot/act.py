@@ -30,7 +30,7 @@ def export(trained: Trained, out: Path) -> dict[str, Any]:
 
 
 class _Act(torch.nn.Module):
-    """LeRobot's own forward pass splits a feature map into a tensor for each of its cells."""
+    """ACT's forward pass, rewritten for export: LeRobot's makes a tensor for each feature pixel."""
 
     def __init__(self, trained: Trained) -> None:
         super().__init__()
@@ -57,8 +57,8 @@ class _Act(torch.nn.Module):
                 self.backbone(image)["feature_map"],
                 model.encoder_img_feat_input_proj,
             )
-            cells = features.flatten(2).permute(2, 0, 1)
-            tokens.append(functional.linear(cells, project.weight.flatten(1), project.bias))
+            pixels = features.flatten(2).permute(2, 0, 1)
+            tokens.append(functional.linear(pixels, project.weight.flatten(1), project.bias))
             grid = model.encoder_cam_feat_pos_embed(torch.zeros(1, 1, *features.shape[2:]))
             places.append(grid.flatten(2).permute(2, 0, 1))
         place, queries = torch.cat(places), model.decoder_pos_embed.weight[:, None]

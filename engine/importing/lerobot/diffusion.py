@@ -64,12 +64,12 @@ class _Step(torch.nn.Module):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.unet, self.config, scheduler = model.unet, model.config, model.noise_scheduler
+        self.unet, self.config, schedule = model.unet, model.config, model.noise_scheduler
         self.stochastic = self.config.noise_scheduler_type == "DDPM"
-        scheduler.set_timesteps(model.num_inference_steps)
-        self.times = torch.nn.Buffer(scheduler.timesteps.clone())
+        schedule.set_timesteps(model.num_inference_steps)
+        self.times = torch.nn.Buffer(schedule.timesteps.clone())
         # The share of the sample's variance that is signal, before each step and after it.
-        now = scheduler.alphas_cumprod[scheduler.timesteps]
+        now = schedule.alphas_cumprod[schedule.timesteps]
         after = torch.cat([now[1:], torch.ones(1)])
         if self.stochastic:
             lost = 1 - now / after

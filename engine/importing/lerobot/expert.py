@@ -1,8 +1,8 @@
 # pyright: basic, reportMissingImports=false
-"""SmolVLA's action expert, split so that all which is the same at each step is done once.
+"""SmolVLA's action expert, split so that the work common to all denoising steps is done once.
 
-Its layers are of two kinds. One attends to the prefix's own keys and values, and causally to the
-chunk. The other attends only to projections of the prefix's.
+A self-attention layer attends to the prefix's keys and values, and causally to the chunk. A
+cross-attention layer attends only to projections of the prefix's keys and values.
 """
 
 from typing import Any
@@ -12,11 +12,11 @@ from lerobot.policies.common.vla_utils import create_sinusoidal_pos_embedding
 from torch.nn import functional
 
 ROPE_THETA = 10_000
-"""LeRobot turns both models' heads by this, whatever the VLM's config says."""
+"""LeRobot uses this RoPE base for both models, whatever the VLM's config says."""
 
 
 def _layers(model: Any) -> list[tuple[int, Any, bool]]:
-    """For each of the expert's layers: the VLM's that it reads, itself, and whether it crosses."""
+    """For each expert layer: its VLM layer's index, the layer, and whether it cross-attends."""
     both = model.vlm_with_expert
     every, stride = both.self_attn_every_n_layers, both.num_vlm_layers // both.num_expert_layers
     return [
@@ -28,13 +28,13 @@ def _layers(model: Any) -> list[tuple[int, Any, bool]]:
 
 
 def _turns(positions: torch.Tensor, head_size: int) -> torch.Tensor:
-    """[..., frames, 2, 1, head / 2]: the cosines, and the sines."""
+    """RoPE's cosines and sines, as [..., frames, 2, 1, head / 2]."""
     angles = positions[..., None] / ROPE_THETA ** (2 / head_size * torch.arange(head_size // 2))
     return torch.stack([angles.cos(), angles.sin()], dim=-2)[..., None, :]
 
 
 class Encoder(torch.nn.Module):
-    """From `Decoder.read`, what each layer attends to."""
+    """Turns the output of `Decoder.read` into the keys and values that each layer attends to."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -75,7 +75,7 @@ class Step(torch.nn.Module):
         self.waves = torch.nn.Buffer(waves.float())
         frames = torch.arange(config.chunk_size)
         self.turns_from_zero = torch.nn.Buffer(_turns(frames[None], self.head_size))
-        # As in the decoder, a key head's queries are laid out as further frames.
+        # As in the decoder, the query heads that share a KV head are laid out as extra frames.
         later = frames > frames.repeat_interleave(self.group)[:, None]
         self.causal = torch.nn.Buffer(torch.where(later, -torch.inf, 0.0))
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 BATCH = 2
-"""Of example inputs. The exporter would take a batch of 1 as fixed."""
+"""The batch size of example inputs. The exporter would take a batch of 1 as fixed."""
 
 
 def write_graph(
@@ -21,8 +21,8 @@ def write_graph(
     varying: Mapping[str, int] | None = None,
     marks: Sequence[str] = (),
 ) -> None:
-    """`module.forward(*inputs)` takes them in order. `varying` has any other open axis.
-    `marks` become keys of the model's metadata.
+    """`module.forward` takes the inputs in order. `varying` has, by input, a dynamic axis besides
+    the batch. `marks` become keys of the model's metadata.
     """
     axes = [
         {0: torch.export.Dim.DYNAMIC} if len(example) == BATCH else {}

@@ -41,7 +41,7 @@ def seal(trained: Trained, manifest: dict[str, Any], out: Path) -> None:
 
 
 def _record(trained: Trained, frames: int) -> Pairs:
-    """Two episodes, of which the first fills the history. Each load replays them, so no more."""
+    """Records two short episodes, of which the first fills the history. Every load replays them."""
     steps = np.array([*range(trained.config.n_obs_steps), 0])
     seeds, observations = np.cumsum(steps == 0, dtype=np.uint64), _observations(trained, len(steps))
     trained.config.n_action_steps = frames

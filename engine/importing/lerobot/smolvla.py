@@ -84,7 +84,7 @@ def _write_vlm(trained: Trained, out: Path) -> None:
     (out / "tokenizer.json").write_text(tokenizer.backend_tokenizer.to_str(), encoding="utf-8")
 
     tensors = both.vlm.model.state_dict(prefix="model.")
-    # The state is padded with zeros, which those columns would multiply.
+    # LeRobot pads the state with zeros, so the weight's later columns can be dropped.
     tensors[f"{PROJECTIONS}state.weight"] = model.state_proj.weight[:, : trained.shape(STATE)[0]]
     tensors[f"{PROJECTIONS}state.bias"] = model.state_proj.bias
     safetensors.torch.save_file(
@@ -94,7 +94,7 @@ def _write_vlm(trained: Trained, out: Path) -> None:
 
 
 def _narrowest(tensor: torch.Tensor) -> torch.Tensor:
-    """In bfloat16, as most were saved, if that loses nothing."""
+    """The tensor in bfloat16 if that is lossless, as it is for most saved weights."""
     return tensor.bfloat16() if torch.equal(tensor.bfloat16().float(), tensor) else tensor
 
 

@@ -29,7 +29,7 @@ _RANGES = {"MIN_MAX": ("min", "max"), "QUANTILES": ("q01", "q99"), "QUANTILE10":
 
 
 class Trained:
-    """It runs in float32 on the CPU, whatever it was saved in."""
+    """A LeRobot policy and its processors, in float32 on the CPU whatever it was saved in."""
 
     def __init__(self, folder: Path, cameras: Sequence[str]) -> None:
         _check_processors(folder)
@@ -51,7 +51,7 @@ class Trained:
         self._raw_keys = {new: old for old, new in renaming.rename_map.items()} if renaming else {}
         self.cameras = self._cameras(cameras)
         self.statistics: dict[str, Any] = {}
-        """For the statistics file: the entries that the declarations made so far name."""
+        """The entries for the statistics file. `part` and `action` add those that they name."""
 
     def step(self, kind: str) -> Any:
         """The processor step of this class, or None."""
@@ -101,8 +101,8 @@ class Trained:
         return {name: {"method": "min_max", "key": key, "epsilon": 0}}
 
     def _cameras(self, chosen: Sequence[str]) -> list[str]:
-        """SmolVLA uses whichever cameras come. A fine-tuned one still lists all of its base's,
-        and then it is those which the robot's were renamed to that it was trained with.
+        """The cameras to export. A fine-tuned SmolVLA's config still lists all of its base model's,
+        so by default these are the ones that the robot's cameras were renamed to.
         """
         keys = [*self.config.image_features]
         if self.config.type != "smolvla":
@@ -120,7 +120,7 @@ def input_name(key: str) -> str:
 
 
 def _check_processors(folder: Path) -> None:
-    """Before LeRobot reads them, since a step may name any class to import."""
+    """Refuses unknown steps before LeRobot reads them, as a step may import any class."""
     for name in _PROCESSORS:
         if not (folder / name).exists():
             raise PolicyError(

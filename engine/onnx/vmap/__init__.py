@@ -13,7 +13,7 @@ from ....core.specs import Tensors
 from ..editing import computed_from, is_used
 from ..graph import SHAPE_OPS, copy
 from . import arithmetic, axes, indexing
-from .operands import Batch, NoRuleError, Operand, Writer
+from .operands import NoRuleError, Operand, RowAxis, Writer
 from .tracing import Trace, trace, with_settled_branches
 
 __all__ = ["NoRuleError", "vmap"]
@@ -31,7 +31,7 @@ def vmap(
     `run` gives a model's outputs for one valid row. Raises NoRuleError.
     """
     model = with_settled_branches(model, run)
-    edited = ir.from_proto(copy(model))  # To rename a weight there renames it in the source.
+    edited = ir.from_proto(copy(model))  # A copy, since renaming a weight would change the source.
     edited.ir_version = max(edited.ir_version, 4)  # From then on, weights needn't be inputs.
     graph = edited.graph
     for weight in [value for value in graph.inputs if value.name not in row_shapes]:
@@ -48,7 +48,7 @@ def vmap(
     for value in graph.inputs:
         row_shape = row_shapes[str(value.name)]
         value.shape = ir.Shape(["rows", *row_shape])
-        operands[value] = Operand(value, traced.shapes[value], Batch((1, *row_shape), 0, 1))
+        operands[value] = Operand(value, traced.shapes[value], RowAxis((1, *row_shape), 0, 1))
     for node in [node for node in graph if node.op_type in SHAPE_OPS]:
         writer.settle(node)
     for node in nodes:
@@ -69,7 +69,7 @@ def vmap(
 
 
 def _remove_unused(graph: ir.Graph) -> None:
-    """The library's pass has ONNX build the schemas of all ops, which takes longer than a load."""
+    """Not onnx-ir's own pass, which builds every op's schema and so takes longer than a load."""
     for node in reversed(graph):
         if not any(map(is_used, node.outputs)):
             graph.remove(node, safe=True)

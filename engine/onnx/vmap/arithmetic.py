@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from .operands import Batch, Operand, Place, Shape, Writer, find_place, rules
+from .operands import Operand, Place, RowAxis, Shape, Writer, find_place, rules
 
 _FIRST, _IN_FRONT = Place(0, is_new=False), Place(0, is_new=True)
 
@@ -28,7 +28,7 @@ def _broadcasting(writer: Writer, node: ir.Node, *operands: Operand) -> list[Ope
 
 
 def _clip(writer: Writer, node: ir.Node, x: Operand, *bounds: Operand | None) -> list[Operand]:
-    if not any(bound and bound.batch for bound in bounds):
+    if not any(bound and bound.row_axis for bound in bounds):
         return _unary(writer, node, x, *bounds)
     for kind, bound in zip(("Max", "Min"), bounds, strict=False):
         x = _combine(writer, kind, x, bound.reshaped(())) if bound else x
@@ -46,17 +46,18 @@ def broadcast(
 ) -> tuple[list[ir.Value], Place]:
     """Lines the operands up for a result of this shape. The last `core` axes are the op's own."""
     aligned = [x.reshaped((*[1] * (len(shape) - len(x.shape)), *x.shape)) for x in operands]
-    leader = max(aligned, key=lambda x: math.prod(x.shape) * bool(x.batch))
-    # On an axis with the batch, every batched operand must be whole, and every other repeat.
+    leader = max(aligned, key=lambda x: math.prod(x.shape) * bool(x.row_axis))
+    # The batch can share an axis only where batched operands have its full size, and the others
+    # have size 1.
     uneven = [
         axis
         for axis, size in enumerate(shape)
-        if any(x.shape[axis] != (size if x.batch else 1) for x in aligned)
+        if any(x.shape[axis] != (size if x.row_axis else 1) for x in aligned)
     ]
     place = find_place(leader, avoiding=uneven, last=len(shape) - core)
     values: list[ir.Value] = []
     for x in aligned:
-        if x.batch:
+        if x.row_axis:
             values.append(writer.at(x, place))
         elif place.is_new and math.prod(x.shape[: place.axis]) != 1:
             values.append(writer.reshape(x.value, *place.sizes(x.shape)))
@@ -70,11 +71,11 @@ def _matmul(writer: Writer, node: ir.Node, a: Operand, b: Operand) -> list[Opera
 
 
 def _product(writer: Writer, a: Operand, b: Operand, shape: Shape) -> Operand:
-    if not b.batch and len(b.shape) <= 2:
+    if not b.row_axis and len(b.shape) <= 2:
         place = find_place(a, last=len(a.shape) - 1)
         return writer.placed(writer.op("MatMul", writer.at(a, place), b.value), shape, place)
-    if not a.batch and len(a.shape) == 2 and math.prod(b.shape) == a.shape[1]:
-        # Weights times a column. Turned round, all the rows are one product.
+    if not a.row_axis and len(a.shape) == 2 and math.prod(b.shape) == a.shape[1]:
+        # Weights times a column vector. Transposed, all the rows make one matrix product.
         weights = Operand(writer.op("Transpose", a.value), a.shape[::-1], None)
         return _product(writer, b.reshaped(a.shape[1:]), weights, a.shape[:1]).reshaped(shape)
     a = a if len(a.shape) > 1 else _as_matrix(writer, a, (1, *a.shape))
@@ -86,28 +87,30 @@ def _product(writer: Writer, a: Operand, b: Operand, shape: Shape) -> Operand:
 
 
 def _as_matrix(writer: Writer, x: Operand, shape: Shape) -> Operand:
-    return x.reshaped(shape) if x.batch else Operand(writer.reshape(x.value, *shape), shape, None)
+    return (
+        x.reshaped(shape) if x.row_axis else Operand(writer.reshape(x.value, *shape), shape, None)
+    )
 
 
 def _gemm(
     writer: Writer, node: ir.Node, a: Operand, b: Operand, c: Operand | None = None
 ) -> list[Operand]:
     shape, given = writer.shape_of(node), node.attributes
-    plain_bias = not c or (not c.batch and math.prod(c.shape[:-1]) == 1)
-    if a.batch and not b.batch and plain_bias and not given.get_int("transA"):
-        # The rows of the matrix are apart already, so the batch may lie anywhere among them.
-        outer = 1 if shape[0] % a.batch.outer else a.batch.outer
+    plain_bias = not c or (not c.row_axis and math.prod(c.shape[:-1]) == 1)
+    if a.row_axis and not b.row_axis and plain_bias and not given.get_int("transA"):
+        # A matrix's rows are independent, so the batch may lie anywhere among them.
+        outer = 1 if shape[0] % a.row_axis.outer else a.row_axis.outer
         matrix = writer.view(writer.moved(a, outer), a.shape, 0)
         (value,) = writer.again(
             node, [matrix, *writer.shared(node, [b, c][: len(node.inputs) - 1])]
         )
-        return [Operand(value, shape, Batch(shape, 0, outer))]
+        return [Operand(value, shape, RowAxis(shape, 0, outer))]
     writer.require(node, given.get_float("alpha", 1.0) == given.get_float("beta", 1.0) == 1)
     a, b = (
         transposed(writer, x, [1, 0]) if given.get_int(key) else x
         for x, key in ((a, "transA"), (b, "transB"))
     )
-    if a.batch or b.batch:
+    if a.row_axis or b.row_axis:
         product = _product(writer, a, b, shape)
     else:
         product = Operand(writer.op("MatMul", a.value, b.value), shape, None)
@@ -116,7 +119,7 @@ def _gemm(
 
 def transposed(writer: Writer, x: Operand, order: Sequence[int]) -> Operand:
     shape = tuple(x.shape[axis] for axis in order)
-    if not x.batch:
+    if not x.row_axis:
         return Operand(writer.op("Transpose", x.value, perm=order), shape, None)
     if (long := [axis for axis in order if x.shape[axis] != 1]) == sorted(long):
         return x.reshaped(shape)  # Only axes of 1 move.
@@ -146,9 +149,9 @@ def _einsum(writer: Writer, node: ir.Node, *operands: Operand) -> list[Operand]:
     spare = [letter for letter in string.ascii_lowercase if letter not in equation]
     writer.require(node, arrow and spare)
     labelled = (
-        spare[0] * bool(x.batch) + t for x, t in zip(operands, terms.split(","), strict=True)
+        spare[0] * bool(x.row_axis) + t for x, t in zip(operands, terms.split(","), strict=True)
     )
-    values = [writer.at(x, _IN_FRONT) if x.batch else x.value for x in operands]
+    values = [writer.at(x, _IN_FRONT) if x.row_axis else x.value for x in operands]
     results = writer.again(node, values, equation=f"{','.join(labelled)}->{spare[0]}{result}")
     return writer.results(node, results, _IN_FRONT)
 
@@ -174,7 +177,7 @@ def _attention(writer: Writer, node: ir.Node, *operands: Operand | None) -> list
     inputs = [writer.at(x, _FIRST) for x in (queries, keys, values) if x]
     if mask and queries:
         whole = mask.reshaped((*[1] * (4 - len(mask.shape)), *mask.shape))
-        repeats = not mask.batch and whole.shape[0] == 1
+        repeats = not mask.row_axis and whole.shape[0] == 1
         writer.require(node, repeats or whole.shape[0] == queries.shape[0])
         inputs.append(mask.value if repeats else writer.at(whole, _FIRST))
     return writer.results(node, writer.again(node, inputs), _FIRST)

@@ -78,7 +78,7 @@ def _cumulative(writer: Writer, node: ir.Node, x: Operand, along: Operand) -> _R
 
 
 def _reduce(writer: Writer, node: ir.Node, x: Operand, over: Operand | None = None) -> _Results:
-    """With no axes it reduces over all of a row's, which the batch is then kept off."""
+    """With no axes given, it reduces over all of a row's axes, and never over the batch."""
     given, is_arg = node.attributes, node.op_type.startswith("Arg")
     named = (
         [given.get_int("axis", 0)]
@@ -105,7 +105,7 @@ def _reduce(writer: Writer, node: ir.Node, x: Operand, over: Operand | None = No
 
 
 def _concat(writer: Writer, node: ir.Node, *operands: Operand) -> _Results:
-    leader = max(operands, key=lambda x: math.prod(x.shape) * bool(x.batch))
+    leader = max(operands, key=lambda x: math.prod(x.shape) * bool(x.row_axis))
     if len(parts := [x for x in operands if math.prod(x.shape)]) == 1:
         return parts
     axis = own_axis(node, leader, 0)

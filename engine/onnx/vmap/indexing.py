@@ -12,14 +12,14 @@ _IN_FRONT = Place(0, is_new=True)
 
 def _gather(writer: Writer, node: ir.Node, table: Operand, indices: Operand) -> list[Operand]:
     axis = own_axis(node, table, 0)
-    if not indices.batch:
+    if not indices.row_axis:
         place = find_place(table, avoiding=[axis])
         inputs = [writer.at(table, place), indices.value]
         values = writer.again(node, inputs, axis=place.shifted(axis))
         return writer.results(
             node, values, place.moved_by((len(indices.shape) - 1) * (place.axis > axis))
         )
-    if not table.batch:
+    if not table.row_axis:
         place = find_place(indices)
         values = writer.again(node, [table.value, writer.at(indices, place)])
         return writer.results(node, values, place.moved_by(axis))
@@ -45,12 +45,12 @@ def _elements(writer: Writer, node: ir.Node, table: Operand, *others: Operand) -
 
 def _gather_nd(writer: Writer, node: ir.Node, table: Operand, indices: Operand) -> list[Operand]:
     leading = node.attributes.get_int("batch_dims", 0)
-    if not (table.batch or leading):
+    if not (table.row_axis or leading):
         place = find_place(indices, last=len(indices.shape) - 1)
         return writer.results(
             node, writer.again(node, [table.value, writer.at(indices, place)]), place
         )
-    if not (indices.batch or leading):
+    if not (indices.row_axis or leading):
         inside, outside = _past_the_indexed_axes(indices)
         return writer.results(
             node, writer.again(node, [writer.at(table, inside), indices.value]), outside
@@ -74,7 +74,7 @@ def _scatter_nd(
 
 
 def _past_the_indexed_axes(indices: Operand) -> tuple[Place, Place]:
-    """Where each index takes all the rows along: in the table, and in what is looked up."""
+    """Places for the batch just after the indexed axes: in the table, and in the result."""
     return Place(indices.shape[-1], is_new=True), Place(len(indices.shape) - 1, is_new=True)
 
 

@@ -18,7 +18,7 @@ from .tracing import Trace
 Shape: TypeAlias = tuple[int, ...]
 
 _WITH_EXTRAS = ("Dropout", "LayerNormalization", "MaxPool")
-"""Their later outputs are optional, and take time or a slower kernel even if nothing reads them."""
+"""Ops with optional outputs, which cost time or a slower kernel even if nothing reads them."""
 
 
 class NoRuleError(Exception):
@@ -28,12 +28,15 @@ class NoRuleError(Exception):
 
 
 @dataclass(frozen=True)
-class Batch:
+class RowAxis:
+    """Where the rows lie in a batched tensor."""
+
     sizes: Shape
     """The tensor's shape in the new graph, at one row."""
     axis: int
     """Which of those sizes grows with the rows."""
     outer: int
+    """The product of a row's sizes that come before the rows in memory."""
 
 
 @dataclass(frozen=True)
@@ -41,11 +44,11 @@ class Operand:
     value: ir.Value
     shape: Shape
     """As the original graph has it."""
-    batch: Batch | None
+    row_axis: RowAxis | None
     """None for a value that is the same for every row."""
 
     def reshaped(self, shape: Iterable[int]) -> "Operand":
-        """It takes no node until an op asks for the value."""
+        """A lazy reshape: no node is added until an op needs the value."""
         return replace(self, shape=tuple(shape))
 
 
@@ -60,7 +63,7 @@ class Place:
         return (*shape[: self.axis], *[1] * self.is_new, *shape[self.axis :])
 
     def shifted(self, axis: int) -> int:
-        """The number that one of the op's own axes then has."""
+        """The index that one of the op's own axes has once the batch is in this place."""
         return axis + (self.is_new and axis >= self.axis)
 
     def moved_by(self, count: int) -> "Place":
@@ -79,12 +82,14 @@ def rules(*table: tuple[Rule, str]) -> dict[tuple[str, str], Rule]:
 
 
 def find_place(x: Operand, *, avoiding: Collection[int] = (), last: int | None = None) -> Place:
-    """The place that costs least. It is on none of those axes, and comes before the axis `last`."""
-    batch, last = x.batch or Batch((), 0, 1), len(x.shape) if last is None else last
-    free = [axis for axis in range(last + 1) if math.prod(x.shape[:axis]) == batch.outer] or [0]
+    """The place for the batch that needs the fewest transposes. It is on none of the axes in
+    `avoiding`, and comes before the axis `last`.
+    """
+    row_axis, last = x.row_axis or RowAxis((), 0, 1), len(x.shape) if last is None else last
+    free = [axis for axis in range(last + 1) if math.prod(x.shape[:axis]) == row_axis.outer] or [0]
     own = [axis for axis in free if axis < last and axis not in avoiding]
     if own:
-        return Place(batch.axis if batch.axis in own else own[0], is_new=False)
+        return Place(row_axis.axis if row_axis.axis in own else own[0], is_new=False)
     return Place(free[0], is_new=True)
 
 
@@ -106,17 +111,17 @@ class Writer(Editor):
 
     def numbers(self, node: ir.Node, x: Operand | None) -> list[Any]:
         """The axes or sizes in an input of the node, which is empty if it isn't given."""
-        self.require(node, not (x and x.batch))
+        self.require(node, not (x and x.row_axis))
         return [] if x is None else self._traced.numbers[x.value].ravel().tolist()
 
     def numbers_like(self, x: Operand | None, numbers: list[int]) -> ir.Value:
-        """In the type of that input's."""
+        """A constant with these numbers, in the dtype of `x`."""
         assert x is not None
         return self.constant(numbers, self._traced.numbers[x.value].dtype)
 
     def shared(self, node: ir.Node, operands: Sequence[Operand | None]) -> list[ir.Value | None]:
         """Inputs, such as weights, that the rule needs to be the same for every row."""
-        self.require(node, not any(x and x.batch for x in operands))
+        self.require(node, not any(x and x.row_axis for x in operands))
         return [x and x.value for x in operands]
 
     def require(self, node: ir.Node, condition: object) -> None:
@@ -126,7 +131,7 @@ class Writer(Editor):
     def again(
         self, node: ir.Node, inputs: Iterable[ir.Value | None], **changed: Any
     ) -> list[ir.Value]:
-        """The node's op on other inputs, under its name. An attribute of None is removed."""
+        """Adds a copy of the node, with other inputs. An attribute changed to None is removed."""
         attributes = {k: v for k, v in {**node.attributes, **changed}.items() if v is not None}
         bare = node.op_type in _WITH_EXTRAS and not any(map(is_used, node.outputs[1:]))
         kept = node.outputs[:1] if bare else node.outputs
@@ -143,9 +148,9 @@ class Writer(Editor):
         return outputs
 
     def placed(self, value: ir.Value, shape: Shape, place: Place) -> Operand:
-        """For an op's result, which has the batch there."""
+        """The operand for an op's result, which has the batch in `place`."""
         return Operand(
-            value, shape, Batch(place.sizes(shape), place.axis, math.prod(shape[: place.axis]))
+            value, shape, RowAxis(place.sizes(shape), place.axis, math.prod(shape[: place.axis]))
         )
 
     def results(self, node: ir.Node, values: Iterable[ir.Value], place: Place) -> list[Operand]:
@@ -161,18 +166,18 @@ class Writer(Editor):
 
     def view(self, x: Operand, sizes: Shape, axis: int) -> ir.Value:
         """A batched value in another shape, with its memory in the same order."""
-        if x.batch and (x.batch.sizes, x.batch.axis) == (sizes, axis):
+        if x.row_axis and (x.row_axis.sizes, x.row_axis.axis) == (sizes, axis):
             return x.value
         return self.reshape(x.value, *sizes[:axis], -1, *sizes[axis + 1 :])
 
     def moved(self, x: Operand, outer: int) -> Operand:
-        """With so many of a row's values coming before the batch in memory."""
+        """The operand, transposed if need be so that it lies in memory as [outer, rows, inner]."""
         size = math.prod(x.shape)
-        if x.batch is None:
+        if x.row_axis is None:
             repeated = self.op("Expand", self.reshape(x.value, 1, size), self.with_rows((1, size)))
-            x = Operand(repeated, x.shape, Batch((1, size), 0, 1))
-        assert x.batch is not None
-        if (before := x.batch.outer) == outer:
+            x = Operand(repeated, x.shape, RowAxis((1, size), 0, 1))
+        assert x.row_axis is not None
+        if (before := x.row_axis.outer) == outer:
             return x
         low, high = sorted((before, outer))
         if high % low:
@@ -183,7 +188,7 @@ class Writer(Editor):
         if before > outer:
             old, new, axes = new, old, (2, 1)
         swapped = self.op("Transpose", self.view(x, old, axes[0]), perm=[0, 2, 1, 3])
-        return Operand(swapped, x.shape, Batch(new, axes[1], outer))
+        return Operand(swapped, x.shape, RowAxis(new, axes[1], outer))
 
     def with_rows(self, sizes: Sequence[int]) -> ir.Value:
         """A shape, known only at run time: these sizes, with the first multiplied by the rows."""

@@ -1,4 +1,4 @@
-"""How SmolVLM is shown a picture in a chat: as tiles, each with its place, and then whole."""
+"""How SmolVLM is shown an image in a chat: as tiles, each with its place, and then whole."""
 
 import functools
 import math
@@ -18,7 +18,7 @@ from ..kv import Deferred, Embeddings
 from .vision import VisionTower
 
 MARK = "<image>"
-"""What the chat template writes in a picture's place."""
+"""What the chat template writes in an image's place."""
 _AROUND = "<fake_token_around_image>"
 
 
@@ -57,8 +57,8 @@ class Tiling(msgspec.Struct, frozen=True, kw_only=True):
         def canvas() -> PIL.Image.Image:
             with open_image(file, name) as image:
                 PIL.ImageOps.exif_transpose(image, in_place=True)  # Phones store photos sideways.
-                picture = image.convert("RGB").resize(scaled, self.resample)
-            return picture.resize((columns * edge, rows * edge), self.resample)
+                resized = image.convert("RGB").resize(scaled, self.resample)
+            return resized.resize((columns * edge, rows * edge), self.resample)
 
         def encode(box: tuple[int, int, int, int] | None) -> Embeddings:
             tile = canvas().crop(box) if box else canvas().resize((edge, edge), self.resample)
