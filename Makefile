@@ -22,8 +22,8 @@ GENERATED := build/generated/motorpool/protos
 # These suites compare bit for bit, which only the CPU promises.
 PYTEST := CUDA_VISIBLE_DEVICES= UV=$(abspath $(UV)) $(BIN)/pytest
 
-.PHONY: setup demo test test-slow test-wires test-export export-environment parity soak check bench protos generated
-.PHONY: test-gpu test-swiftshader test-cuda-stand-in bench-gpu gpu-kit
+.PHONY: setup demo test test-quick test-slow test-wires test-export export-environment parity soak check bench
+.PHONY: protos generated test-gpu test-swiftshader test-cuda-stand-in bench-gpu gpu-kit
 
 setup: $(UV)
 	$(UV) sync --quiet --locked --compile-bytecode --extra $(RUNTIME) --extra webgpu --extra sim --extra ray
@@ -37,6 +37,10 @@ demo: setup
 
 test: setup
 	$(PYTEST) $(ARGS)
+
+# All of `test` but the tests that start a server or a command. It takes about 90 seconds.
+test-quick: setup
+	$(PYTEST) --ignore=tests/system $(ARGS)
 
 test-slow: setup
 	$(PYTEST) tests/slow $(ARGS)

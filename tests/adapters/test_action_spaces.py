@@ -3,43 +3,24 @@
 import gymnasium as gym
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Sequence, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 from motorpool.core import BrokenReplyError, InvalidInputError, PolicyError, UnsupportedError
-from motorpool.driver import connect
 from motorpool.driver.rollout import Settings, Task, evaluate
 from motorpool.engine import load_policy
 
+from ..support.action_spaces import LOGITS, SCORES, assert_is, graph
 from ..support.graphs import write
 from ..support.local import connection, echoing, play
-from ..support.processes import Server
 from ..support.released import write_bundle
 
-SCORES = np.float32([0.1, 0.9, -0.3, 0.7, -0.2])
 ARGMAX = 'profile.output.kind = "logits"\naction.choose = "argmax"\n'
 BEST = "(float[1, 5] obs) => (int64[1] actions) { actions = ArgMax <axis = 1, keepdims = 0> (obs) }"
 BEST_TWO = """(float[1, 5] obs) => (int64[1, 2] actions) { a, b = Split <axis = 1> (obs, sizes)
     i = ArgMax <axis = 1> (a)  j = ArgMax <axis = 1> (b)  actions = Concat <axis = 1> (i, j) }"""
 BITS = "(float[1, 5] obs) => (float[1, 5] actions) { p = Sigmoid(obs)  actions = Round(p) }"
-LOGITS = "(float[1, 5] obs) => (float[1, 5] logits) { logits = Identity(obs) }"
 PROBABILITIES = "(float[1, 5] obs) => (float[1, 5] action_probs) { action_probs = Sigmoid(obs) }"
 ECHO = "(float[1, 5] obs) => (float[1, 5] actions) { actions = Identity(obs) }"
-
-
-def graph(folder, text):
-    return write(folder / "m.onnx", text, sizes=np.array([3, 2]))
-
-
-def assert_is(space, action, expected):
-    """In the space's own structure and types, and equal."""
-    if isinstance(space, Tuple | Dict):
-        assert type(action) is type(expected)
-        assert len(action) == len(expected)
-        for key in space.keys() if isinstance(space, Dict) else range(len(space)):
-            assert_is(space[key], action[key], expected[key])
-    else:
-        assert (action.dtype, action.shape) == (space.dtype, space.shape)
-        np.testing.assert_allclose(action, expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -130,15 +111,6 @@ def test_branches_that_dont_fit_are_refused(tmp_path, declared, message):
 def test_choices_that_matching_makes_arent_ensembled(tmp_path):
     with pytest.raises(UnsupportedError, match="can't be averaged"):
         connection(load_policy(graph(tmp_path, LOGITS)), action_space=Discrete(5), ensemble=0.0)
-
-
-def test_a_client_gets_a_tuple_over_the_wire(tmp_path):
-    space = Tuple([Discrete(2, start=-5), MultiDiscrete([3], dtype=np.int16)])
-    with Server(graph(tmp_path, LOGITS)) as server:
-        with connect(server.address, action_space=space) as policy, policy.episode() as episode:
-            assert_is(space, episode.act(SCORES), (-4, [1]))
-        with pytest.raises(InvalidInputError, match="numbers of a fixed shape"):
-            connect(server.address, action_space=Dict(a=Discrete(5), b=Sequence(Discrete(2))))
 
 
 class Masked(gym.Env):

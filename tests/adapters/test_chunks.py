@@ -20,14 +20,13 @@ from motorpool.core import (
     UnsupportedError,
     new_episode_ids,
 )
-from motorpool.driver import LaneError, connect
+from motorpool.driver import LaneError
 from motorpool.engine import load_policy
 from motorpool.engine.policy import Policy
 from motorpool.engine.python import PythonForward
 
 from ..support import graphs
 from ..support.local import connection, play
-from ..support.processes import Server
 from ..support.released import write_bundle
 
 
@@ -244,20 +243,3 @@ def test_a_recurrent_graph_plays_only_the_horizon_that_it_declares(tmp_path):
     alone = graphs.Alone(graphs.original(tmp_path / "m.onnx"))
     expected = [action for _ in range(3) for action in alone.act(np.ones(4))[:2]]
     np.testing.assert_allclose(play(policy, [np.ones(4)] * 6), expected, atol=1e-6)
-
-
-def test_the_blocking_client_prefetches_with_history_over_the_wire(tmp_path, transport):
-    graphs.mlp(tmp_path / "m.onnx", inputs=7, outputs=6)
-    parts = '[[inputs.obs.parts]]\nfrom = "x"\nsize = 2\nhistory = 3\n'
-    parts += "[[inputs.obs.parts]]\nprevious_action = true"
-    write_bundle(tmp_path, "m.onnx", f"horizon = 4\naction.chunk = true\n{parts}")
-    observations, buffer = np.random.default_rng(0).normal(size=(30, 2)), np.zeros(2)
-    with (
-        Server(tmp_path) as server,
-        connect(server.address, prefetch=2, transport=transport) as policy,
-    ):
-        with policy.episode() as episode:
-            served = [episode.act(np.add(seen, 0, out=buffer)) for seen in observations]
-        assert server.metric("requests_total") == 8
-        assert server.metric("live_episodes") == 0
-    np.testing.assert_array_equal(served, play(load_policy(tmp_path), observations, prefetch=2))

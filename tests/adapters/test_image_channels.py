@@ -13,17 +13,14 @@ from motorpool.adapters.pipeline import Pipeline, Signature
 from motorpool.core import InvalidInputError, PolicyError, PredictRequest, new_episode_ids
 from motorpool.core.host.waiting import OnLoop
 from motorpool.core.specs import UNNAMED, TensorSpec
-from motorpool.driver import connect
 from motorpool.driver.transport import compression
 from motorpool.engine.onnx.devices import CPU
 from motorpool.engine.onnx.graph import Port
 from motorpool.engine.onnx.staging import DevicePixels
 
-from ..support import graphs
+from ..support.images import camera, encoded
 from ..support.local import echoing, play
-from ..support.processes import Server
 from ..support.released import write_bundle
-from .test_images import camera, encoded
 
 PIXELS = np.random.default_rng(0).integers(256, size=(90, 120, 7), dtype=np.uint8)
 SMALL = PIXELS[:6, :8]
@@ -165,18 +162,6 @@ async def test_the_client_compresses_what_a_file_can_hold(tmp_path, count, layou
         assert file.format == ("JPEG" if (count, file_format) == (1, "jpeg") else "PNG")
         tolerance = 12 if file.format == "JPEG" else 0
         np.testing.assert_allclose(np.atleast_3d(file) * 1.0, SMALL[..., :count], atol=tolerance)
-
-
-def test_gray_images_reach_a_server_as_files(tmp_path):
-    graphs.echo(tmp_path / "m.onnx", 2, 6, 8)
-    options = 'layout = "hw"\nresize = [6, 8]\nfit = "stretch"'
-    write_bundle(tmp_path, "m.onnx", camera(options, "history = 2", "chw"))
-    images = [np.full((900, 1200), level, np.uint8) for level in (10, 200)]
-    with Server(tmp_path, "--max-message-bytes", images[0].nbytes // 2) as server:
-        for file_format in ("png", "jpeg"):
-            with connect(server.address, compress=file_format) as policy, policy.episode() as run:
-                assert policy.spec.observations["camera"].image == "hw"
-                assert [run.act({"camera": f}) for f in images][-1][:, 0, 0].tolist() == [10, 200]
 
 
 @pytest.mark.parametrize(("count", "layout"), LAYOUTS)

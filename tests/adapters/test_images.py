@@ -9,32 +9,15 @@ import pytest
 from scipy import ndimage
 
 from motorpool.core import InvalidInputError, PolicyError, TooLargeError
-from motorpool.driver import connect
 
-from ..support import graphs
+from ..support.images import FILTER, PHOTO, PIXELS, TURN, camera, encoded
 from ..support.local import connection, echoing, play
-from ..support.processes import Server
-from ..support.released import write_bundle
-
-PIXELS = np.random.default_rng(0).integers(256, size=(30, 40, 3), dtype=np.uint8)
-PHOTO = PIL.Image.fromarray(PIXELS)
-TURN, FILTER = PIL.Image.Transpose, PIL.Image.Resampling
-
-
-def camera(options, part="", layout="hwc", span="[0, 255]"):
-    image = f'[inputs.obs.parts.image]\nmodel_layout = "{layout}"\nrange = {span}\n{options}'
-    return f'[[inputs.obs.parts]]\nfrom = "camera"\n{part}\n{image}'
 
 
 def padded(corner):
     canvas = PIL.Image.new("RGB", (20, 20))
     canvas.paste(PHOTO.resize((20, 15), FILTER.BILINEAR), corner)
     return canvas
-
-
-def encoded(image, file_format):
-    image.save(file := io.BytesIO(), file_format)
-    return file.getvalue()
 
 
 @pytest.mark.parametrize(
@@ -128,16 +111,3 @@ def test_how_to_resize_is_never_guessed(tmp_path):
         echoing(tmp_path, camera("resize = [8, 8]"), 8, 8, 3)
     with pytest.raises(PolicyError, match="the model's input is"):
         echoing(tmp_path, camera('resize = [8, 8]\nfit = "pad"', layout="chw"), 8, 8, 3)
-
-
-def test_the_client_compresses_images_and_sends_only_what_is_read(tmp_path):
-    graphs.echo(tmp_path / "m.onnx", 300, 400, 3)
-    write_bundle(tmp_path, "m.onnx", camera('channels = "bgr"'))
-    smooth = np.asarray(PHOTO.resize((4, 3)).resize((400, 300), FILTER.BICUBIC))
-    seen = {"camera": smooth[..., ::-1], "depth": np.zeros(10**6)}
-    with Server(tmp_path, "--max-message-bytes", smooth.nbytes // 2) as server:
-        with connect(server.address) as policy, pytest.raises(TooLargeError):
-            policy.episode().act(seen)
-        for file_format, tolerance in (("png", 0), ("jpeg", 6)):
-            with connect(server.address, compress=file_format) as policy:
-                np.testing.assert_allclose(policy.episode().act(seen), smooth, atol=tolerance)

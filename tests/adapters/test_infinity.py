@@ -6,15 +6,13 @@ import numpy as np
 import pytest
 
 from motorpool.core import InvalidInputError
-from motorpool.driver import LaneError
 from motorpool.engine import load_policy
 
 from ..support import graphs, kinds
+from ..support.infinity import INF, refused, taken
 from ..support.local import connection, echoing, play
-from ..support.processes import motorpool
 from ..support.released import write_bundle
 
-INF = np.inf
 REFUSAL = "infinity, or overflows"
 CONSTANTS = {
     "low": np.float32(-5),
@@ -35,29 +33,6 @@ def layered(folder, body, size=4, dtype="float"):
         {body}  y = MatMul(x, w)  actions = ArgMax <axis = 1, keepdims = 0> (y) }}"""
     used = {name: value for name, value in CONSTANTS.items() if name in body}
     return graphs.write(folder / "policy.onnx", text, w=(size, 3), **used)
-
-
-def refused(policy, rows):
-    async def once():
-        async with connection(policy).lanes(len(rows)) as lanes:
-            await lanes.act(rows)
-
-    errors = {}
-    try:
-        asyncio.run(once())
-    except LaneError as caught:
-        errors = caught.errors
-    assert all(isinstance(error, InvalidInputError) for error in errors.values())
-    return np.isin(np.arange(len(rows)), [*errors])
-
-
-def taken(policy, size=4, huge=INF):
-    """For each value: + or - if it may be huge with that sign, b for both and . for neither."""
-    rows = np.ones((2 * size + 1, size))
-    rows[np.arange(2 * size), np.tile(np.arange(size), 2)] = np.repeat([huge, -huge], size)
-    *failed, finite_failed = refused(policy, rows)
-    assert not finite_failed
-    return "".join("b-+."[a + 2 * b] for a, b in zip(failed[:size], failed[size:], strict=True))
 
 
 @pytest.mark.parametrize(
@@ -220,14 +195,6 @@ def test_a_key_that_is_also_a_base_still_overflows_its_input(tmp_path):
     declarations = 'action.relative_to = {from = "obs", size = 1}'
     policy = load_policy(write_bundle(tmp_path, "policy.onnx", declarations))
     assert taken(policy, 1, huge=1e300) == "."
-
-
-def test_half_precision_lowers_what_overflows(tmp_path):
-    graphs.mlp(tmp_path / "policy.onnx", 3, 1)
-    write_bundle(tmp_path, "policy.onnx", "profile.atol = 0.05")
-    motorpool("record", tmp_path, "--env", "Pendulum-v1")
-    assert taken(load_policy(tmp_path, device="cpu"), 3, huge=1e5) == "bbb"
-    assert taken(load_policy(tmp_path, device="cpu+fp16"), 3, huge=1e5) == "..."
 
 
 @pytest.mark.parametrize("name", ["token actions", "stored denoiser"])

@@ -1,23 +1,19 @@
 """The rollout driver, through its Python API and in this process."""
 
 import asyncio
-import json
 
-import av
 import gymnasium
 import numpy as np
 import pytest
 from gymnasium.spaces import Box
 
 from motorpool.core import InvalidInputError, MockModel, MotorpoolError
-from motorpool.driver.results import read_run
 from motorpool.driver.rollout import RunHooks, Settings, StepHooks, Task, evaluate, evaluate_async
 from motorpool.driver.spaces import to_specs
 from motorpool.engine import load_policy
 
 from ..support import toys
 from ..support.graphs import Alone, original
-from ..support.processes import motorpool
 
 WALKING = to_specs(toys.Walk().action_space)
 
@@ -250,56 +246,6 @@ def test_an_observation_that_isnt_in_its_space_is_named(models):
 
     with pytest.raises(InvalidInputError, match=r"expected float32\[4\]"):
         evaluate(lying, load_policy(models / "mlp.onnx"))
-
-
-def test_the_command_writes_tasks_trajectories_videos_and_a_report(tmp_path):
-    names = ["<script>alert(1)</script>", "[bold]plain"]
-    shown = motorpool(
-        *(
-            "rollout",
-            "tests.support.toys:Walk",
-            "--policy",
-            "mock",
-            "--episodes",
-            5,
-            "--out",
-            tmp_path,
-        ),
-        *("--task", f"label={names[0]}", "--task", f"label={names[1]}", "--env-arg", "limit=1.5"),
-        *("--trajectories", "--video", "failures"),
-    )
-    summary, episodes = (
-        json.loads((tmp_path / "summary.json").read_text()),
-        list(read_run(tmp_path).episodes()),
-    )
-    assert [(e.number, e.seed, e.task) for e in episodes] == [
-        (i, i, f"label={names[i % 2]}") for i in range(10)
-    ]
-    for name, task in summary["tasks"].items():
-        assert name in shown
-        assert task["success_rate"] == np.mean([e.success for e in episodes if e.task == name])
-    assert summary["provenance"]["seeds"] == [0, 9]
-
-    with np.load(tmp_path / "trajectories" / "000003.npz") as saved:
-        assert (len(saved["observation"]), len(saved["action"])) == (
-            episodes[3].steps + 1,
-            episodes[3].steps,
-        )
-        assert saved["reward"].sum() == pytest.approx(episodes[3].total_reward)
-        assert saved["observation"][-1].sum() == saved["reward"][-1]
-
-    failures = [e for e in episodes if not e.success]
-    assert [(video["index"], video["matches"]) for video in summary["videos"]] == [
-        (e.number, True) for e in failures
-    ]
-    with av.open(tmp_path / summary["videos"][0]["file"]) as video:
-        assert video.streams.video[0].codec.name == "h264"
-        assert len(list(video.decode())) == failures[0].steps + 1
-
-    report = (tmp_path / "report.html").read_text()
-    assert "<script" not in report
-    assert "&lt;script&gt;alert(1)" in report
-    assert report.count("data:video/mp4;base64") == len(failures)
 
 
 class Altered(gymnasium.Wrapper):

@@ -15,9 +15,7 @@ from motorpool.engine.importing import import_checkpoint
 from motorpool.service.dispatch import Dispatch
 from motorpool.service.limits import Limits
 
-from ..support import checkpoints, graphs, kinds
-from ..support.processes import motorpool
-from ..support.released import write_bundle
+from ..support import checkpoints, kinds
 
 each_check = pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
 
@@ -63,17 +61,6 @@ async def test_with_overlap_the_next_batch_is_adapted_while_one_runs(monkeypatch
     requests = [PredictRequest(new_episode_ids(1), np.zeros(1, np.int64), seen) for _ in range(2)]
     replies = await asyncio.gather(*(dispatch.predict(route.id, r, None) for r in requests))
     assert [reply.faults for reply in replies] == [[]] * 2
-
-
-def test_fp16_is_served_only_within_the_profiles_tolerance(tmp_path):
-    model, device = graphs.mlp(tmp_path / "policy.onnx", 3, 1), "cpu+fp16"
-    with pytest.raises(PolicyError, match="needs a bundle with recorded pairs"):
-        load_policy(model, device=device)
-    motorpool("record", write_bundle(tmp_path, model.name), "--env", "Pendulum-v1")
-    with pytest.raises(PolicyError, match="doesn't reproduce recorded pair"):
-        load_policy(tmp_path, device=device)
-    motorpool("record", write_bundle(tmp_path, model.name, "profile.atol = 0.02"), "--replace")
-    assert 0 < load_policy(tmp_path, device=device).spec.findings["pairs"]["difference"] < 0.02
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 """The conventions of each exporter family, on graphs that are none of the released files."""
 
-import asyncio
-
 import numpy as np
 import onnx
 import pytest
@@ -13,39 +11,11 @@ from motorpool.driver import LaneError
 from motorpool.engine import load_policy
 
 from ..support import graphs
-from ..support.graphs import Alone, original, write
-from ..support.local import connection, play
+from ..support.graphs import write
+from ..support.local import act_in_lanes, assert_as_alone, connection, play
 from ..support.released import write_bundle
 
 ZERO = np.array([0])
-
-
-def act_in_lanes(policy, steps, **options):
-    async def run():
-        first = steps[0]
-        count = len(next(iter(first.values())) if isinstance(first, dict) else first)
-        async with connection(policy).lanes(count, **options) as lanes:
-            return [await lanes.act(observations) for observations in steps]
-
-    return asyncio.run(run())
-
-
-def assert_as_alone(path, shapes, *, batched=True, lanes=5, **reference):
-    policy, rng = load_policy(path), np.random.default_rng(0)
-    assert policy.spec.findings["batched"] is batched, policy.spec.findings["batching"]
-    steps = [
-        {key: rng.normal(size=(lanes, *shape)) for key, shape in shapes.items()} for _ in range(3)
-    ]
-    served, session = (
-        act_in_lanes(policy, steps),
-        original(path if path.is_file() else path / "m.onnx"),
-    )
-    for lane in range(0, lanes, max(1, lanes // 5)):
-        alone = Alone(session, **reference)
-        for observations, actions in zip(steps, served, strict=True):
-            expected = alone.act({key: values[lane] for key, values in observations.items()})
-            np.testing.assert_allclose(actions[lane], expected, rtol=1e-5, atol=1e-5)
-    return policy
 
 
 def test_a_dynamo_lstm_is_batched_over_thousands_of_lanes(models):

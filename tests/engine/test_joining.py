@@ -1,32 +1,19 @@
 """A policy in several files gives what the files give when they are run one after another."""
 
-import json
-
 import numpy as np
 import onnx
 import pytest
 
 from motorpool.core import PolicyError
-from motorpool.engine import load_policy
 from motorpool.engine.loading import is_light
 from motorpool.engine.onnx import graph
 
 from ..support import graphs
 from ..support.graphs import Alone, original, write
+from ..support.joined import ENCODER, load, write_pair
 from ..support.local import play
-from ..support.processes import motorpool
 
 ROWS = np.random.default_rng(0).normal(size=(5, 8)).astype(np.float32)
-ENCODER = (
-    "(float[1, 8] history) => (float[1, 3] latent) { a = MatMul(history, w) latent = Tanh(a) }"
-)
-POLICY = """(float[1, 3] latent, float[1, 3] obs) => (float[1, 2] actions) {
-    a = Add(latent, obs)  actions = MatMul(a, w) }"""
-
-
-def load(folder, declarations="", models=("encoder.onnx", "policy.onnx")):
-    (folder / "policy.toml").write_text(f"model = {json.dumps(models)}\n{declarations}")
-    return load_policy(folder)
 
 
 def alone(folder, name, action="actions", state=None):
@@ -39,10 +26,7 @@ def assert_same(policy, observations, expected):
 
 @pytest.fixture
 def pair(tmp_path):
-    """Both call a weight `w` and a value `a`."""
-    write(tmp_path / "encoder.onnx", ENCODER, w=(8, 3))
-    write(tmp_path / "policy.onnx", POLICY, w=(3, 2), seed=1)
-    return tmp_path
+    return write_pair(tmp_path)
 
 
 def test_an_output_feeds_the_input_of_its_name(pair):
@@ -55,18 +39,6 @@ def test_an_output_feeds_the_input_of_its_name(pair):
     seen = [{"history": row, "obs": row[:3]} for row in ROWS]
     assert_same(policy, seen, [act({"latent": encode(row), "obs": row[:3]}) for row in ROWS])
     assert is_light(str(pair), "cpu")
-
-
-def test_both_files_are_sealed(pair):
-    version = load(pair).spec.version
-    motorpool("record", pair)
-    files = json.loads((pair / "profile.json").read_text())["files"]
-    assert files.keys() == {"policy.toml", "encoder.onnx", "policy.onnx"}
-    write(pair / "encoder.onnx", ENCODER, w=(8, 3), seed=2)
-    with pytest.raises(PolicyError, match=r"encoder\.onnx changed"):
-        load_policy(pair)
-    (pair / "profile.json").unlink()
-    assert load_policy(pair).spec.version != version
 
 
 def test_files_that_an_exporter_named_alike_need_a_link(tmp_path):

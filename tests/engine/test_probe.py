@@ -1,7 +1,6 @@
 """A Python policy is probed for memory, for noise, and for rows that affect each other."""
 
 import asyncio
-import functools
 import itertools
 import random
 from collections import deque
@@ -12,7 +11,7 @@ import pytest
 
 from motorpool.core import BackendFailedError, PolicyError, UnsupportedError
 from motorpool.core.summary import summarize
-from motorpool.driver import LaneError, connect
+from motorpool.driver import LaneError
 from motorpool.driver.rollout import Settings, evaluate
 from motorpool.engine import load_policy, probe
 from motorpool.engine.forward import RemembersError
@@ -20,7 +19,6 @@ from motorpool.engine.patterns import has_pattern
 
 from ..support import toys
 from ..support.local import connection, play
-from ..support.processes import Server
 from ..support.released import write_bundle
 
 WEIGHTS = np.random.default_rng(0).normal(size=(4, 200)).astype(np.float32)
@@ -322,41 +320,9 @@ def test_a_slow_model_gets_few_calls_and_only_once(load, monkeypatch):
     assert calls == [1, 1, 1, 3, 6, 5, 5]
 
 
-def noisy():
-    return SAMPLING["own_generator"]()
-
-
-@pytest.mark.parametrize("served", [False, True])
-@pytest.mark.parametrize(
-    ("source", "reproducible"),
-    [("tests.support.toys:doubler", True), (f"{__name__}:noisy", False)],
-)
-def test_a_rollouts_summary_has_the_verdict_of_its_own_first_step(source, reproducible, served):
-    def run(policy):
-        return evaluate(toys.Walk, policy, Settings(episodes=4, workers=0))
-
-    if served:
-        with Server(source) as server:
-            summary = run(server.url)
-    else:
-        summary = run(functools.partial(load_policy, source))
-    assert summary["reproducible"] == reproducible
-    assert any("noise" in note for note in summary["notes"]) != reproducible
-
-
 def test_a_rollout_of_one_that_remembers_ends_with_the_way_out(load):
     with pytest.raises(UnsupportedError, match=r"policy\.toml"):
         evaluate(toys.Walk, load(fading()), Settings(episodes=4))
-
-
-def test_a_clients_spec_learns_the_verdict():
-    with Server("tests.support.toys:doubler") as server, connect(server.address) as policy:
-        assert policy.spec.awaits_probe
-        assert not policy.spec.reproducible
-        policy.episode().act(SEEN[0])
-        with connect(server.address) as later:
-            assert policy.spec.reproducible
-            assert later.spec.reproducible
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -1,27 +1,20 @@
 """Token-action policies on a tiny decoder, against a plain forward pass with no cache."""
 
 import asyncio
-import io
 import re
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 
-import gymnasium
 import numpy as np
-import PIL.Image
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import load_file
 
 from motorpool.adapters.bundle import manifest
-from motorpool.cli.output import printable
 from motorpool.core import BrokenReplyError, InvalidInputError, PredictRequest, new_episode_ids
 from motorpool.core.conformance import CHECKS
 from motorpool.core.errors import PolicyError, TooLargeError, UnsupportedError
 from motorpool.core.nesting import to_array
-from motorpool.core.text import Message, Sampling
-from motorpool.driver import connect, connect_text
 from motorpool.engine import load_policy
 from motorpool.engine.text.tokenizer import Tokenizer
 from motorpool.engine.vla.codes import make_code
@@ -31,72 +24,17 @@ from motorpool.service.limits import Limits
 
 from ..support import checkpoints, vocabularies
 from ..support.local import connection, play
-from ..support.processes import Server, motorpool
-from ..support.runs import outcomes
+from ..support.token_policies import (
+    BINS,
+    CAMERA,
+    INSTRUCTION,
+    NUMBERS,
+    STATE,
+    STEPS,
+    bundle,
+    observations,
+)
 from ..support.waiting import until
-
-BINS = """
-[tokens]
-frames = 3
-size = 2
-bins = [240, 200]
-"""
-NUMBERS = """
-[tokens]
-frames = 3
-size = 2
-numbers = 200
-"""
-INSTRUCTION = """
-[[prompt]]
-text = "<s>You are a careful robot. Task: "
-[[prompt]]
-from = "task"
-"""
-STATE = """
-[[prompt]]
-state = "arm"
-size = 3
-bins = [100, 150]
-"""
-STEPS = """
-[[prompt]]
-state = "arm"
-size = 3
-projection = "arm"
-each_step = true
-[[prompt]]
-text = ";"
-each_step = true
-[[prompt]]
-text = " Act:"
-[context]
-max_steps = 4
-when_full = "{}"
-"""
-CAMERA = """
-[[prompt]]
-image = "pixels"
-each_step = true
-[context]
-max_steps = 3
-when_full = "restart"
-[[inputs.pixels.parts]]
-from = "camera"
-image = { resize = [32, 32], fit = "stretch", model_layout = "chw", range = [-1, 1] }
-"""
-
-
-def bundle(folder, *sections, decoder="", vision=False):
-    checkpoints.write(folder, arm=True, vision=vision)
-    head = f'model = "config.json"\n[decoder]\n{decoder or "num_cells = 2048"}\n'
-    (folder / "policy.toml").write_text(head + "".join(sections))
-    return folder
-
-
-def observations(count, task="stack", seed=0):
-    arms = np.random.default_rng(seed).uniform(-1, 1, (count, 3)).astype(np.float32)
-    return [{"task": task, "arm": arm} for arm in arms]
 
 
 def request(rows, step=0, episodes=None):
@@ -196,7 +134,7 @@ async def test_the_rows_of_many_requests_share_the_cores_passes(tmp_path, monkey
     decoder, sizes = policy.model.core.decoder, []
     run = decoder.run
     monkeypatch.setattr(decoder, "run", lambda rows, **o: sizes.append(len(rows)) or run(rows, **o))
-    with policy.model.core.waiter.lock:  # Until all have arrived.
+    with policy.model.core.scheduler.lock:  # Until all have arrived.
         calls = asyncio.gather(*(policy.predict(request([row])) for row in observations(8)))
         await asyncio.sleep(0.3)
     await calls
@@ -351,70 +289,3 @@ def test_a_bad_instruction_fails_its_own_row(tmp_path, task, error):
 def test_a_wrong_declaration_is_named(tmp_path, sections, message):
     with pytest.raises(PolicyError, match=message):
         load_policy(bundle(tmp_path, sections))
-
-
-def png(seed, size=(40, 56)):
-    pixels = np.random.default_rng(seed).integers(256, size=(*size, 3), dtype=np.uint8)
-    PIL.Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
-    return file.getvalue()
-
-
-def test_one_served_model_acts_and_chats_at_once_from_one_pool(tmp_path):
-    folder = bundle(tmp_path, INSTRUCTION, CAMERA, NUMBERS, vision=True)
-    (tmp_path / "a.png").write_bytes(png(9))
-    seen = [{"task": "stack", "camera": png(step)} for step in range(12)]
-    chat, sampling = [Message("user", "What is this?", [png(9)])], Sampling(max_tokens=60)
-    with (
-        Server(folder) as server,
-        connect(server.address) as policy,
-        connect_text(server.address) as model,
-    ):
-
-        def act():
-            with policy.episode() as episode:
-                return np.array([episode.act(observation) for observation in seen])
-
-        def talk():
-            return "".join(piece.text for piece in model.generate(chat, sampling))
-
-        with ThreadPoolExecutor(6) as pool:
-            together = [
-                future.result() for future in [pool.submit(work) for work in [act, talk] * 3]
-            ]
-        assert server.metric("tokens_total", kind="cached") > 0
-    folder = bundle(tmp_path, INSTRUCTION, CAMERA, NUMBERS, vision=True, decoder="reuse = false")
-    np.testing.assert_array_equal(together[::2], [play(load_policy(folder), seen)] * 3)
-    alone = motorpool(
-        "generate", folder, "What is this?", "--image", tmp_path / "a.png", "--max-tokens", 60
-    )
-    assert [printable(text) + "\n" for text in together[1::2]] == [alone] * 3
-    assert alone != motorpool("generate", folder, "What is this?", "--max-tokens", 60)
-
-
-def test_a_token_policy_is_sealed_with_pairs_that_hold_text(tmp_path):
-    folder, seen = bundle(tmp_path, INSTRUCTION, STEPS.format("slide"), BINS), observations(3, "é")
-    arrays = {f"observation/{key}": np.array([row[key] for row in seen]) for key in seen[0]}
-    np.savez(tmp_path / "ours.npz", action=play(load_policy(folder), seen), **arrays)
-    motorpool("record", folder, "--pairs", tmp_path / "ours.npz")
-    assert re.search(r"pairs +3 replayed", motorpool("inspect", folder))
-
-
-def test_a_rollout_gives_the_instruction_and_renames_the_envs_keys(tmp_path):
-    one = "[tokens]\nframes = 3\nsize = 1\nbins = [240, 200]"
-    folder = bundle(tmp_path / "policy", INSTRUCTION, STEPS.format("slide"), one)
-    command = ("rollout", "Pendulum-v1", "--policy", folder, "--horizon", 2, "--max-steps", 7)
-    command += ("--episodes", 1, "--rename", "=arm", "--out", tmp_path / "run")
-    assert "no observation 'task'" in motorpool(*command, "--prompt", "swing", code=1)
-    motorpool(*command, "--prompt", "swing", "--rename", "prompt=task")
-    assert "was swing" in motorpool(*command, "--prompt", "hang", "--rename", "prompt=task", code=1)
-
-    async def plain_return():
-        env, total = gymnasium.make("Pendulum-v1"), 0.0
-        arm, _ = env.reset(seed=0)
-        async with connection(load_policy(folder), horizon=2).episode() as episode:
-            for _ in range(7):
-                arm, reward, *_ = env.step(await episode.act({"task": "swing", "arm": arm}))
-                total += float(reward)
-        return total
-
-    assert outcomes(tmp_path / "run")[0]["return"] == asyncio.run(plain_return())

@@ -9,9 +9,8 @@ from motorpool.core import InvalidInputError, PolicyError
 from motorpool.engine import load_policy
 
 from ..support.graphs import Alone, original, write
-from ..support.local import connection, play
+from ..support.local import act_in_lanes, connection, play
 from ..support.released import write_bundle
-from .test_exporters import act_in_lanes
 
 ZERO = np.array([0])
 STEPS = list(np.random.default_rng(0).normal(size=(4, 3)))

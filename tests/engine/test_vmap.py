@@ -12,9 +12,9 @@ from motorpool.engine.onnx.vmap import vmap
 
 from ..support import graphs
 from ..support.graphs import original, write
+from ..support.local import act_in_lanes, assert_as_alone
 from ..support.random_graphs import RandomGraph, plain_session
 from ..support.released import write_bundle
-from .test_exporters import act_in_lanes, assert_as_alone
 
 
 @pytest.mark.parametrize("first_seed", range(0, 300, 100))

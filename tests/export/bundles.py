@@ -10,8 +10,7 @@ from pathlib import Path
 from motorpool.engine.importing import import_checkpoint
 
 from . import checkpoints
-from .checkpoints import STATE, TOP, WRIST
-from .test_lerobot import ACT, DIFFUSION, SMOLVLA
+from .checkpoints import ACT, DIFFUSION, SMOLVLA, STATE, TOP, WRIST
 
 # The images are tiny, since a software adapter takes seconds over each.
 ONE_CAMERA = {STATE: (5,), TOP: (3, 40, 56)}

@@ -22,6 +22,10 @@ FULL_SIZE = {
     ),
 }
 """LeRobot's default networks, for the observations of ALOHA, PushT and SO-101."""
+# The settings of a small policy of each type.
+ACT = {"dim_model": 64, "dim_feedforward": 96, "n_encoder_layers": 2, "chunk_size": 6}
+DIFFUSION = {"down_dims": (32, 64), "horizon": 8, "n_action_steps": 3}
+SMOLVLA = {"chunk_size": 6, "n_action_steps": 3, "resize_imgs_with_padding": (128, 128)}
 
 
 def write(folder, kind, shapes, *, action_size=6, renamed=None, **settings):

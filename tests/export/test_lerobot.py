@@ -19,16 +19,13 @@ from motorpool.engine.importing import import_checkpoint
 
 from ..support.processes import ROOT, Server, motorpool
 from . import checkpoints
-from .checkpoints import ENV, STATE, TASKS, TOP, WRIST, InProcess
+from .checkpoints import ACT, DIFFUSION, ENV, SMOLVLA, STATE, TASKS, TOP, WRIST, InProcess
 
 pytestmark = pytest.mark.timeout(900)
 
 STEPS, EPISODES = 8, 3
 CAMERAS = {STATE: (5,), TOP: (3, 96, 128), WRIST: (3, 96, 128)}
 SIDE = "observation.images.side"
-ACT = {"dim_model": 64, "dim_feedforward": 96, "n_encoder_layers": 2, "chunk_size": 6}
-DIFFUSION = {"down_dims": (32, 64), "horizon": 8, "n_action_steps": 3}
-SMOLVLA = {"chunk_size": 6, "n_action_steps": 3, "resize_imgs_with_padding": (128, 128)}
 
 
 def normalised_by(mode):

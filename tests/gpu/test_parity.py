@@ -13,14 +13,10 @@ from motorpool.engine import load_policy
 from motorpool.engine.kv import Segments, Text
 
 from ..support import checkpoints, graphs, kinds, lowered
+from ..support.local import assert_near
 from ..support.processes import motorpool
 from ..support.released import write_bundle
 from .conftest import ALL_LOSSLESS, DEVICE, LOSSLESS, copies_to_host, loaded
-
-
-def assert_near(got, expected, tolerance):
-    """Within a share of the expected values' size, as the device promises."""
-    np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance * np.abs(expected).max())
 
 
 def assert_as_on_the_cpu(policy, source, counts=(5, 60, 1, 8, 19)):

@@ -7,9 +7,9 @@ from motorpool.core.text import Sampling
 from motorpool.driver import connect, connect_text
 
 from ..support import kinds, released, robots
+from ..support.local import assert_near
 from ..support.processes import Server
 from .conftest import DEVICE
-from .test_parity import assert_near
 
 pytestmark = pytest.mark.timeout(900)
 

@@ -114,6 +114,12 @@ def doubler():
     return lambda observations: 2 * observations[:, :2]
 
 
+def noisy():
+    """It samples from a generator of its own."""
+    generator = np.random.default_rng()
+    return lambda x: np.tanh(x[:, :2]) + generator.normal(size=(len(x), 2))
+
+
 def obedient():
     """Its first number is how long to sleep, and its second how to misbehave."""
 

@@ -10,6 +10,10 @@ from motorpool.core import PolicyError
 from motorpool.engine import load_policy
 
 from ..support import graphs
+from ..support.graphs import write
+from ..support.infinity import taken
+from ..support.joined import ENCODER, load, write_pair
+from ..support.local import python_bundle
 from ..support.processes import motorpool
 from ..support.released import write_bundle
 
@@ -102,3 +106,41 @@ def test_inspect_prints_the_pipeline(bundle):
         "bit for bit",
     ):
         assert line in shown
+
+
+def test_half_precision_lowers_what_overflows(tmp_path):
+    graphs.mlp(tmp_path / "policy.onnx", 3, 1)
+    write_bundle(tmp_path, "policy.onnx", "profile.atol = 0.05")
+    motorpool("record", tmp_path, "--env", "Pendulum-v1")
+    assert taken(load_policy(tmp_path, device="cpu"), 3, huge=1e5) == "bbb"
+    assert taken(load_policy(tmp_path, device="cpu+fp16"), 3, huge=1e5) == "..."
+
+
+def test_fp16_is_served_only_within_the_profiles_tolerance(tmp_path):
+    model, device = graphs.mlp(tmp_path / "policy.onnx", 3, 1), "cpu+fp16"
+    with pytest.raises(PolicyError, match="needs a bundle with recorded pairs"):
+        load_policy(model, device=device)
+    motorpool("record", write_bundle(tmp_path, model.name), "--env", "Pendulum-v1")
+    with pytest.raises(PolicyError, match="doesn't reproduce recorded pair"):
+        load_policy(tmp_path, device=device)
+    motorpool("record", write_bundle(tmp_path, model.name, "profile.atol = 0.02"), "--replace")
+    assert 0 < load_policy(tmp_path, device=device).spec.findings["pairs"]["difference"] < 0.02
+
+
+def test_both_files_are_sealed(tmp_path):
+    pair = write_pair(tmp_path)
+    version = load(pair).spec.version
+    motorpool("record", pair)
+    files = json.loads((pair / "profile.json").read_text())["files"]
+    assert files.keys() == {"policy.toml", "encoder.onnx", "policy.onnx"}
+    write(pair / "encoder.onnx", ENCODER, w=(8, 3), seed=2)
+    with pytest.raises(PolicyError, match=r"encoder\.onnx changed"):
+        load_policy(pair)
+    (pair / "profile.json").unlink()
+    assert load_policy(pair).spec.version != version
+
+
+def test_a_profile_covers_the_bundles_code(tmp_path):
+    motorpool("record", python_bundle(tmp_path, "sealed", "x['obs']"))
+    with pytest.raises(PolicyError, match=r"sealed\.py changed"):
+        load_policy(python_bundle(tmp_path, "sealed", "-x['obs']"))
