@@ -91,7 +91,7 @@ class Pipeline:
         if self._action is not None:
             actions = dict.fromkeys(actions, self._action.spec)
         self.action_size = _size(actions)
-        """Of the final action, where there is only one."""
+        """The size of the final action, if there is only one."""
         self._past_chunks = self._past_actions = None
         if sources.reads_previous_action:
             self._past_chunks = PastChunks(frames=signature.chunk, size=output_size or 0)
@@ -192,7 +192,7 @@ class Pipeline:
         imaging.prepare(self._cameras, batch)
 
     def inputs(self, batch: Gathered, *, finite: bool) -> Tensors:
-        """The model's inputs. Histories advance, in the cells that the batch writes.
+        """The model's inputs. Histories advance, in the banks that the batch writes.
 
         `finite` is whether all the observations are. Raises RowsRefusedError for the rows in which
         an infinity would reach the model where it isn't bounded.
@@ -251,7 +251,7 @@ class Pipeline:
         return {name: fill(batch) for name, fill in self._fillers.items()}
 
     def _fill_without_overflow(self, batch: Gathered) -> Tensors:
-        """The processor flags an overflow as it happens, so no value need be looked at again."""
+        """Raises FloatingPointError on overflow. The CPU flags that, so no value is scanned."""
         with np.errstate(all="raise", under="ignore"):
             inputs = self._fill(batch)
             for name, dtype in self._narrowed.items():

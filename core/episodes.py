@@ -31,17 +31,17 @@ class Banks:
     read: Array
     write: Array
     capacity: int
-    """How many cells a store must have room for."""
+    """How many banks a store must have room for."""
 
 
 class EpisodeTable:
-    """Gives each episode a slot of two cells: its state after its last step, and a spare.
+    """Gives each episode a slot of two banks: its state after its last step, and a spare.
 
     A pass reads one and writes the other, and `settle` swaps them only for the rows that succeeded.
     Until the next step the spare holds the state from before, so a repeated step is just run again.
-    Step 0 reads cell 0, which is never written: stores keep zeros there.
+    Step 0 reads bank 0, which is never written: stores keep zeros there.
 
-    Slot s has cells 2s and 2s + 1. Slot 0 stands for every episode that isn't held.
+    Slot s has banks 2s and 2s + 1. Slot 0 stands for every episode that isn't held.
     """
 
     def __init__(
@@ -59,19 +59,20 @@ class EpisodeTable:
         self._slots: dict[bytes, int] = {}
         self._free: list[int] = []
         self._recent: deque[tuple[bytes, Array]] = deque(maxlen=4)
-        self._current = np.zeros(1, np.int64)  # For each slot, the cell with its state.
-        self._steps = np.full(2, _BEFORE_START)  # For each cell, the step that wrote it.
+        self._current = np.zeros(1, np.int64)  # For each slot, the bank with its state.
+        self._steps = np.full(2, _BEFORE_START)  # For each bank, the step that wrote it.
 
     def __len__(self) -> int:
         return len(self._slots)
 
     def admit(self, request: PredictRequest) -> Banks:
-        """Finds each row's cells, making room for new episodes. `settle` must follow.
+        """Finds each row's banks, making room for new episodes. `settle` must follow.
 
         Raises RowsRefusedError, with nothing changed, if any row is out of step.
         """
         slots = self._find(request.episodes)
         read = self._current[slots]
+        # XOR with 1 gives a slot's other bank. A repeated step reads the state from before it.
         read ^= self._steps[read] == request.steps
         if faults := self._faults(request, slots, self._steps[read]):
             raise RowsRefusedError(faults)
@@ -100,7 +101,7 @@ class EpisodeTable:
         self._slots.clear()
 
     def _find(self, episodes: Array) -> Array:
-        """Each one's slot. Lanes send the same ids at every step, so long columns are kept."""
+        """Each episode's slot. Lanes send the same ids at every step, so long columns are kept."""
         column = episodes.tobytes()
         for known, slots in self._recent:
             if known == column:
@@ -170,7 +171,7 @@ def _gap_fault(row: int, expected: int, received: int, *, held: bool) -> RowFaul
 
 
 class StateStore:
-    """One value of a fixed shape in each cell, in host memory."""
+    """One value of a fixed shape in each bank, in host memory."""
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         self._values = np.zeros((1, *shape), dtype)
@@ -190,7 +191,7 @@ class StateStore:
 
 
 def grown(store: Array, capacity: int) -> Array:
-    """A store's values, followed by zeros up to `capacity` cells."""
+    """A store's values, followed by zeros up to `capacity` banks."""
     larger = np.zeros((capacity, *store.shape[1:]), store.dtype)
     larger[: len(store)] = store
     return larger

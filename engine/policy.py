@@ -31,7 +31,7 @@ class Policy(RuntimeModel):
     checks_values = True
 
     def __init__(self, forward: Forward, pipeline: Pipeline | None, spec: ModelSpec) -> None:
-        """With no plan, observations go to the model as they come, and its outputs are actions."""
+        """With no pipeline, observations go to the model unchanged, and its outputs are actions."""
         self.spec = spec
         self.wants_history = pipeline is not None and pipeline.wants_history
         self.tolerance, self._forward = forward.tolerance, forward

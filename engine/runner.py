@@ -28,10 +28,10 @@ class Runner:
         if inline and self._idle():
             return self.timed(work, num_rows)
         behind_another = not self._idle()
-        job = self._thread.submit(self.timed, work, num_rows)
-        # A cancelled job counts as done while those before it still run, so a marker follows it.
-        self._last = self._thread.submit(int) if behind_another else job
-        return await asyncio.wrap_future(job)
+        future = self._thread.submit(self.timed, work, num_rows)
+        # A cancelled call counts as done while those before it still run, so a marker follows it.
+        self._last = self._thread.submit(int) if behind_another else future
+        return await asyncio.wrap_future(future)
 
     def soon(self, chore: Callable[[], object]) -> None:
         """Does something quick now, or straight after the work that is waiting."""

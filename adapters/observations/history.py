@@ -1,4 +1,4 @@
-"""What adapters remember of an episode: windows of past frames, and the chunks last predicted."""
+"""What adapters remember of an episode: windows of past readings, and the chunks last predicted."""
 
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -49,7 +49,7 @@ class Window:
     def advance(
         self, banks: Banks, steps: Array, now: Array, past: tuple[Array, Array] | None
     ) -> Array:
-        """Appends each row's frames, and returns its window as [rows, length * size].
+        """Appends each row's readings, and returns its window as [rows, length * size].
 
         `now` is [rows, size]. `past` has the history rows' counts and their [n, size] values.
         """
@@ -65,7 +65,7 @@ class Window:
         return window[:, self._shown].reshape(len(window), -1)
 
     def _shifted(self, window: Array, counts: Array, past: Array) -> Array:
-        """The last span - 1 frames of each row's old window followed by its history rows."""
+        """The last span - 1 readings of each row's old window followed by its history rows."""
         rows, span, size = window.shape
         pool = np.concatenate(
             [window.reshape(-1, size), past], dtype=window.dtype, casting="unsafe"
@@ -86,7 +86,7 @@ class PastChunks:
         self._frames = frames
         kept = 1 if frames == 1 else 2
         self._chunks = StateStore((kept, frames, size), np.dtype(np.float32))
-        # Each is the chunk's step plus one, so that zero means there is none.
+        # A mark is the chunk's step plus one, so that zero means there is no chunk.
         self._marks = StateStore((kept,), np.dtype(np.int64))
         self.episode_bytes = self._chunks.episode_bytes + self._marks.episode_bytes
 

@@ -35,7 +35,7 @@ class Bounded:
 
 
 class InfinityCheck:
-    """For one input. It computes the parts again, so it is only for a batch that is in doubt."""
+    """Checks one input. It computes the parts again, so it runs only on a suspect batch."""
 
     def __init__(self, name: str, pieces: Sequence[tuple[Feature, int]], bounded: Bounded) -> None:
         """`pieces` are the features that fill the input, each with the length of its history."""
@@ -48,13 +48,13 @@ class InfinityCheck:
             owners = np.repeat(np.arange(len(batch.counts)), batch.counts)
             yield from self._faults(batch.past, owners, past=True)
 
-    def _faults(self, frames: Readings, owners: Array, *, past: bool) -> Iterator[RowFault]:
+    def _faults(self, readings: Readings, owners: Array, *, past: bool) -> Iterator[RowFault]:
         dtype, stop = self._bounded.dtype, 0
         for feature, length in self._pieces:
             start, stop = stop, stop + length * feature.size
             if feature.camera is not None or (past and length == 1):
                 continue
-            values = feature.compute(frames)
+            values = feature.compute(readings)
             values = values.astype(dtype) if dtype.kind == "f" else values
             if values.dtype.kind != "f":  # Ids, or text.
                 continue
@@ -67,7 +67,7 @@ class InfinityCheck:
             for row in np.flatnonzero(~sound.all(axis=1)).tolist():
                 index = int(sound[row].argmin())
                 where = f"value {index} of {feature.text}, for {self._name},"
-                step = int(frames.steps[row]) if past else None
+                step = int(readings.steps[row]) if past else None
                 yield RowFault(int(owners[row]), infinity_error(where, dtype, history_step=step))
 
 

@@ -26,7 +26,7 @@ class Gathered:
     now: Readings
     past: Readings | None
     counts: Array | None
-    """How many of the frames in `past` each row has."""
+    """How many of the readings in `past` each row has."""
     banks: Banks | None
     last_action: Array | None = None
     """[rows, size]: the final action that ran last, or NaN at step 0. Only a guard needs it."""
@@ -98,7 +98,7 @@ class InputAdapter:
         self._check_layout(where, parts, declared)
         self._stacked = _stacked_channels(parts, declared, self._shape, where)
         self.features = [(p.feature, p.size // p.feature.size) for p in self._pieces]
-        """Those that fill the input, in order, each with the length of its history."""
+        """The features that fill the input, in order, each with the length of its history."""
         self.history_bytes = sum(p.window.episode_bytes for p in self._pieces if p.window)
         self.reach = max((p.window.reach for p in self._pieces if p.window), default=0)
         (first, *others), remembers = features, self.history_bytes > 0
@@ -149,7 +149,7 @@ class InputAdapter:
 def _with_sizes(
     parts: tuple[Part, ...], declared: Input, shape: tuple[int, ...]
 ) -> tuple[Part, ...]:
-    """A lone part that only passes values on needs no size: it has a step's share of the input."""
+    """Infers the size of an input's only part, if it just passes values on."""
     (part, *others), sizing = parts, ("size", "shape", "slice", "reorder", "rotation", "pad_to")
     if others or part.given(*sizing, "image", "previous_action", "step"):
         return parts
@@ -164,7 +164,7 @@ def _with_sizes(
 def _with_channels(
     parts: tuple[Part, ...], declared: Input, shape: tuple[int, ...]
 ) -> tuple[Part, ...]:
-    """An image that is the only part needs no count of channels: it has a step's share."""
+    """Infers each image's channels. An input's only part gets one step's share of the input's."""
 
     def settled(part: Part) -> Part:
         if (image := part.image) is None:
@@ -201,6 +201,6 @@ def _joined(features: list[Feature], declared: Input, sources: Sources, where: s
     add_arithmetic(chain, declared)
     return Feature(
         chain.size,
-        lambda frames: chain(np.concatenate([f.compute(frames) for f in features], axis=1)),
+        lambda readings: chain(np.concatenate([f.compute(readings) for f in features], axis=1)),
         ", ".join(["together", *chain.described]),
     )

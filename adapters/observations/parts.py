@@ -48,7 +48,7 @@ class Sources:
         self.defaults: dict[str, Callable[[Array], Array]] = {}
         """For each optional key, its value at these steps."""
         self.cameras: dict[Camera, bool] = {}
-        """For each, whether history rows pass through it too."""
+        """For each camera, whether history rows pass through it too."""
         self.seeded = False
         self.reads_previous_action = False
         self.reads_step = False
@@ -78,7 +78,7 @@ class Sources:
         chain.pad(part.pad_to)
         add_arithmetic(chain, part)
         text = ", ".join([origin.text, *chain.described])
-        return Feature(chain.size, lambda frames: chain(origin.compute(frames)), text)
+        return Feature(chain.size, lambda readings: chain(origin.compute(readings)), text)
 
     def _observed(self, part: Part, where: str, target: TensorSpec, remembered: bool) -> Feature:
         key, size, dtype = str(part.source), _declared_size(part, where), target.dtype
@@ -101,7 +101,9 @@ class Sources:
             self.defaults[key] = lambda _: values
             text += f" (by default {part.default})"
         if part.round_to is None:
-            return Feature(size, lambda frames: frames.observations[key].reshape(-1, size), text)
+            return Feature(
+                size, lambda readings: readings.observations[key].reshape(-1, size), text
+            )
         # Another part may have it read in a wider type.
         return Feature(size, lambda f: f.observations[key].reshape(-1, size).astype(dtype), text)
 
@@ -109,7 +111,7 @@ class Sources:
         if part.step:
             _check_size(part, 1, where)
             self.reads_step = True
-            return Feature(1, lambda frames: frames.steps[:, None], "the step")
+            return Feature(1, lambda readings: readings.steps[:, None], "the step")
         if part.previous_action:
             if self._action_size is None:
                 raise PolicyError(f"{where}: previous_action needs a model with one action output")
@@ -129,7 +131,9 @@ class Sources:
         self.seeded = True
         return Feature(
             size,
-            lambda frames: noise.draw(kind, where, np.asarray(frames.seeds), frames.steps, size),
+            lambda readings: noise.draw(
+                kind, where, np.asarray(readings.seeds), readings.steps, size
+            ),
             f"{kind} noise",
         )
 
@@ -159,8 +163,8 @@ class Sources:
         self.cameras[camera] = remembered
         rounded = target.dtype.kind != "f" and camera.table is None
 
-        def compute(frames: Readings) -> Array:
-            values = frames.images[camera].reshape(-1, camera.size)
+        def compute(readings: Readings) -> Array:
+            values = readings.images[camera].reshape(-1, camera.size)
             return values.round() if rounded else values
 
         text = ", ".join([f"observation {key!r}", *camera.describe()])

@@ -33,7 +33,7 @@ class Stepper:
     def __init__(
         self, model: RuntimeModel, num_lanes: int, playback: Playback, waiter: Waiter
     ) -> None:
-        """`model` is a route that was resolved with this playback. All lanes begin idle."""
+        """`model` must have been matched or resolved with this playback. All lanes begin idle."""
         self._model, self._waiter = model, waiter
         self._janitor = Janitor(model, waiter)
         self.episodes = np.zeros(num_lanes, EPISODE_ID)

@@ -11,7 +11,7 @@ from ...core.specs import Array, ModelSpec
 from .fitting import Fit
 
 
-class ActionGuard:
+class ActionFinisher:
     """Turns a model's prediction into one that the env can take."""
 
     def __init__(self, model: ModelSpec, fits: Sequence[Fit], *, frames: int, finite: bool) -> None:

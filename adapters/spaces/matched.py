@@ -11,7 +11,7 @@ from ...core.ids import format_episode_id
 from ...core.model import Result, RuntimeModel, as_error
 from ...core.rows import Prediction, PredictRequest, RowFault
 from ...core.specs import Array, Playback, Spaces
-from .bounds import ActionGuard
+from .bounds import ActionFinisher
 from .matching import match
 from .pixels import as_models_pixels
 
@@ -30,7 +30,7 @@ class MatchedModel(RuntimeModel):
         self.fuses_predicts = model.fuses_predicts
         self.wants_history = model.wants_history and self.spec.horizon > 1
         frames = self.spec.horizon + playback.prefetch
-        self._guard = ActionGuard(model.spec, fits, frames=frames, finite=model.checks_values)
+        self._finisher = ActionFinisher(model.spec, fits, frames=frames, finite=model.checks_values)
         self._converts_pixels = self.spec.observations is not model.spec.observations
         self._released = False
 
@@ -43,7 +43,7 @@ class MatchedModel(RuntimeModel):
 
     def finish(self, prediction: Prediction, episodes: Array) -> Prediction:
         """The model's prediction as the env takes it. Raises BrokenReplyError."""
-        prediction = self._guard(prediction, len(episodes))
+        prediction = self._finisher(prediction, len(episodes))
         if not prediction.faults:
             return prediction
         return prediction._replace(faults=[named(f, episodes) for f in prediction.faults])
