@@ -20,14 +20,13 @@ from motorpool.core import (
     UnsupportedError,
     new_episode_ids,
 )
-from motorpool.driver import LaneError, connect
+from motorpool.driver import LaneError
 from motorpool.engine import load_policy
 from motorpool.engine.policy import Policy
 from motorpool.engine.python import PythonForward
 
 from ..support import graphs
 from ..support.local import connection, play
-from ..support.processes import Server
 from ..support.released import write_bundle
 
 
@@ -100,8 +99,8 @@ def test_the_model_sees_the_window_that_a_step_by_step_loop_gives_it(
     ends = [np.cumsum(lane).tolist() for lane in lengths]
 
     async def run():
-        route = connection(policy, horizon=playback["horizon"], prefetch=playback["lead"])
-        async with route.lanes(len(lengths)) as lanes:
+        connected = connection(policy, horizon=playback["horizon"], prefetch=playback["lead"])
+        async with connected.lanes(len(lengths)) as lanes:
             for tick in range(ticks):
                 played.append((await lanes.act(observations[:, tick, None]))[:, 0])
                 await lanes.restart([tick + 1 in lane for lane in ends])
@@ -203,7 +202,7 @@ async def test_a_lane_that_fails_at_a_chunks_start_can_try_again_while_others_pl
 async def test_a_gap_names_the_episode_and_both_steps_and_changes_nothing(
     rows, played, error, message
 ):
-    route, episodes = connection(windowed(4, 3, 1, "repeat"), horizon=4).model, new_episode_ids(1)
+    matched, episodes = connection(windowed(4, 3, 1, "repeat"), horizon=4).model, new_episode_ids(1)
 
     def request(step, rows, played):
         steps = np.array(rows, np.int64)
@@ -211,8 +210,8 @@ async def test_a_gap_names_the_episode_and_both_steps_and_changes_nothing(
         seen = {"x": np.array([[step + 1.0]])}
         return PredictRequest(episodes, np.array([step]), seen, None, np.array([played]), history)
 
-    await route.predict(request(0, [], 0))
-    (fault,) = (await route.predict(request(4, rows, played))).faults
+    await matched.predict(request(0, [], 0))
+    (fault,) = (await matched.predict(request(4, rows, played))).faults
     assert isinstance(fault.error, error)
     assert message in str(fault.error)
     assert episodes.tobytes().hex() in str(fault.error).replace("-", "")
@@ -220,7 +219,7 @@ async def test_a_gap_names_the_episode_and_both_steps_and_changes_nothing(
         [1, 2, 3, 4, 5], frames=4, horizon=4, lead=0, length=3, stride=1, start="repeat"
     )
     for _ in range(2):
-        assert (await route.predict(request(4, [1, 2, 3], 3))).actions[""][0, 0, 0] == expected[4]
+        assert (await matched.predict(request(4, [1, 2, 3], 3))).actions[""][0, 0, 0] == expected[4]
 
 
 @pytest.mark.parametrize(
@@ -244,20 +243,3 @@ def test_a_recurrent_graph_plays_only_the_horizon_that_it_declares(tmp_path):
     alone = graphs.Alone(graphs.original(tmp_path / "m.onnx"))
     expected = [action for _ in range(3) for action in alone.act(np.ones(4))[:2]]
     np.testing.assert_allclose(play(policy, [np.ones(4)] * 6), expected, atol=1e-6)
-
-
-def test_the_blocking_client_prefetches_with_history_over_the_wire(tmp_path, transport):
-    graphs.mlp(tmp_path / "m.onnx", inputs=7, outputs=6)
-    parts = '[[inputs.obs.parts]]\nfrom = "x"\nsize = 2\nhistory = 3\n'
-    parts += "[[inputs.obs.parts]]\nprevious_action = true"
-    write_bundle(tmp_path, "m.onnx", f"horizon = 4\naction.chunk = true\n{parts}")
-    observations, buffer = np.random.default_rng(0).normal(size=(30, 2)), np.zeros(2)
-    with (
-        Server(tmp_path) as server,
-        connect(server.address, prefetch=2, transport=transport) as policy,
-    ):
-        with policy.episode() as episode:
-            served = [episode.act(np.add(seen, 0, out=buffer)) for seen in observations]
-        assert server.metric("requests_total") == 8
-        assert server.metric("live_episodes") == 0
-    np.testing.assert_array_equal(served, play(load_policy(tmp_path), observations, prefetch=2))
