@@ -5,6 +5,7 @@ It takes any bundle in build/imported. MOTORPOOL_TEST_DEVICE is cuda or webgpu.
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import itertools
 import tempfile
@@ -117,7 +118,7 @@ def _rate(model: RuntimeModel, count: int) -> float:
         while not done or time.perf_counter() < until:
             # The KV core would find a repeated observation cached.
             request = seen if model.fuses_predicts else kinds.first_step(model, count, next(_SEEDS))
-            request = request.with_episodes(new_episode_ids(count))
+            request = dataclasses.replace(request, episodes=new_episode_ids(count))
             if faults := (await model.predict(request)).faults:
                 raise faults[0].error
             await model.reset_adapter(request.episodes)

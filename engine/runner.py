@@ -41,10 +41,15 @@ class Runner:
             self._last = self._thread.submit(chore)
 
     def timed(self, work: Pass, num_rows: int) -> list[Result]:
-        """Runs work in this thread, and learns from its time."""
-        start = time.perf_counter()
+        """Runs work in this thread, and learns from its time.
+
+        Beside the event loop that is the thread's CPU time, since its waits for the GIL would make
+        a busy server take every pass for a long one.
+        """
+        clock = time.perf_counter if num_rows <= self.inline_rows else time.thread_time
+        start = clock()
         results = work()
-        elapsed_s = time.perf_counter() - start
+        elapsed_s = clock() - start
         if elapsed_s > self._max_inline_s:
             self.inline_rows = min(self.inline_rows, num_rows - 1)
         elif num_rows > self.inline_rows and all(map(_ran_whole, results)):

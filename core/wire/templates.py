@@ -25,7 +25,7 @@ _Actions: TypeAlias = tuple[tuple[str, np.dtype[Any], tuple[int, ...]], ...]
 
 class Template:
     def __init__(self, first: bytes, second: bytes, doubles: Container[int] = ()) -> None:
-        """Each run of bytes in which the two differ is a slot. Some slots hold `doubles`."""
+        """Each run of bytes in which the two differ is a blank. Some blanks hold `doubles`."""
         differ = np.frombuffer(first, np.uint8) != np.frombuffer(second, np.uint8)
         edges = np.flatnonzero(np.diff(differ, prepend=False, append=False)).tolist()
         self._parts: list[Any] = [
@@ -39,7 +39,7 @@ class Template:
         self._struct = struct.Struct("<" + "".join(formats))
 
     def read(self, data: bytes | memoryview) -> tuple[Any, ...] | None:
-        """What is in each slot, or None for a message of another form."""
+        """What is in each blank, or None for a message of another form."""
         if len(data) == self._size and (parts := self._struct.unpack(data))[::2] == self._fixed:
             return parts[1::2]
         return None
@@ -51,7 +51,7 @@ class Template:
 
 
 class RequestTemplate(Template):
-    """Of a PredictStreamRequest with one request. Its slots are the route's id, then columns."""
+    """Of a PredictStreamRequest with one request. Its blanks are the route's id, then columns."""
 
     def __init__(self, layout: Layout, route_id_bytes: int, timeout_ms: int) -> None:
         def filled(fill: int) -> bytes:
@@ -67,7 +67,7 @@ request_template = functools.lru_cache(maxsize=256)(RequestTemplate)
 
 
 class ReplyTemplate(Template):
-    """Of a PredictStreamResponse with one prediction and no fault. Its slots are each action, the
+    """Of a PredictStreamResponse with one prediction and no fault. Its blanks are each action, the
     three times, and the batch's rows as a varint.
     """
 
@@ -88,13 +88,13 @@ class ReplyTemplate(Template):
         super().__init__(filled(1), filled(2), range(len(actions), len(actions) + 3))
 
     def prediction(self, data: bytes | memoryview) -> Prediction | None:
-        if (slots := self.read(data)) is None or (batch_rows := _from_varint(slots[-1])) is None:
+        if (blanks := self.read(data)) is None or (batch_rows := _from_varint(blanks[-1])) is None:
             return None
         actions = {
             key: np.ndarray(shape, dtype, content)
-            for (key, dtype, shape), content in zip(self._actions, slots, strict=False)
+            for (key, dtype, shape), content in zip(self._actions, blanks, strict=False)
         }
-        timing = Timing(slots[-4], slots[-3], slots[-2], batch_rows)
+        timing = Timing(blanks[-4], blanks[-3], blanks[-2], batch_rows)
         return Prediction(actions, (), timing, self._usage, [self._version])
 
 

@@ -27,20 +27,20 @@ async def compressed(
     requests: Sequence[PredictRequest], spec: ModelSpec, file_format: str, waiter: Waiter
 ) -> list[PredictRequest]:
     """The same, with files for the raw images. Those of all rows and cameras share all cores."""
-    jobs: list[Callable[[], None]] = []
+    encodings: list[Callable[[], None]] = []
     sizes: list[int] = []
 
     def encode(files: Array, row: int, image: Array, order: str) -> None:
         files[row] = _encode(image, order, file_format)
 
     def with_files(observations: Tensors) -> Tensors:
-        """Its arrays of files are filled in once the jobs have run."""
+        """Its arrays of files are filled in once the encodings have run."""
         converted = dict(observations)
         for key, tensor in (spec.observations or {}).items():
             if tensor.image and key in observations and _fits_a_file(observations[key], tensor):
                 files = converted[key] = np.empty(len(observations[key]), BYTES)
                 for row, image in enumerate(observations[key]):
-                    jobs.append(functools.partial(encode, files, row, image, tensor.image))
+                    encodings.append(functools.partial(encode, files, row, image, tensor.image))
                     sizes.append(image.nbytes)
         return converted
 
@@ -50,7 +50,7 @@ async def compressed(
         return replace(request, observations=with_files(request.observations), history=history)
 
     results, small = [*map(converted, requests)], _SMALL_BYTES[file_format]
-    work = functools.partial(run_all, jobs, spread=max(sizes, default=0) > small)
+    work = functools.partial(run_all, encodings, spread=max(sizes, default=0) > small)
     if sum(sizes) > small:
         await waiter.compute(work)
     else:

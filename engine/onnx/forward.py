@@ -14,7 +14,7 @@ from ...core.rows import concatenate
 from ...core.specs import Array, Tensors
 from ..forward import Forward, Outputs, state_faults
 from .devices import CPU, pass_threads
-from .graph import Graph
+from .graph import Graph, walk
 from .placement import Placement
 from .preparation import Prepared, prepare
 from .session import Session
@@ -42,6 +42,8 @@ class OnnxForward(Forward):
         self._row_threads = 1 if graph.is_heavy else pass_threads()
         # A pass on every core would stall the event loop even from a thread, so it may be longer.
         self.max_inline_s = 0.004 if self._row_threads == usable_cpus() else 0.001
+        if any(node.op_type in ("If", "Loop") for node in walk(graph.model.graph.node)):
+            self.max_inline_s = 0.0  # Its time depends on its values.
         self._helpers = ThreadPoolExecutor(pass_threads(), thread_name_prefix="rows")
         tiny = self._row_s * _SLICE_ROWS < 2 * _MIN_THREAD_S  # A slice's overhead would show.
         # Stateful slices are longer, since each gives up the GIL several times to copy state.

@@ -250,9 +250,9 @@ class PredictStream(_PredictCall):
             self.finish(None)
 
     def _submit(self, message: Buffer) -> None:
-        if (template := self._template) and (slots := template.read(message)):
-            self._requests = (request := _Templated(self, template, slots[1:]),)
-            self._dispatch.submit(slots[0].decode(errors="replace"), request)
+        if (template := self._template) and (blanks := template.read(message)):
+            self._requests = (request := _Templated(self, template, blanks[1:]),)
+            self._dispatch.submit(blanks[0].decode(errors="replace"), request)
             return
         self._answered = False
         parsed, requests = submit_stream_message(

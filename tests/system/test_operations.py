@@ -241,3 +241,16 @@ async def test_a_cancelled_call_leaves_the_servers_queue(server, transport):
         calls[1].cancel()
         await calls[0]
     assert server.metric("responses_total", outcome="cancelled") == before + 1
+
+
+def test_a_restart_doesnt_move_a_running_episode_to_the_version_that_replaced_its_own(models):
+    new = Alone(original(models / "tanh.onnx")).act(SEEN)
+    with Server(f"m={models / 'mlp.onnx'}", "--models-dir", models, env=ADMIN) as first:
+        policy = connect(first.address)
+        (early := policy.episode()).act(SEEN)
+        assert "earlier version: 1" in administer(first, "load", "m=tanh.onnx", "--replace")
+        np.testing.assert_array_equal(policy.episode().act(SEEN), new)
+    with Server(f"m={models / 'tanh.onnx'}", listen=first.address), policy:
+        with pytest.raises(core.EpisodeLostError, match="no longer served"):
+            early.act(SEEN)
+        np.testing.assert_array_equal(policy.episode().act(SEEN), new)

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import io
 import json
+import re
+import shutil
 import ssl
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -471,7 +473,10 @@ def test_a_stock_client_is_not_moved_to_a_version_that_needs_episodes(models):
     arguments = (f"walk={models / 'mlp.onnx'}", *FRONTS, "--models-dir", models)
     with Server(*arguments, env=admin) as server, openpi(server.openpi) as client:
         before = client.ask(message)["actions"]
-        motorpool("load", "walk=lstm.onnx", "--replace", "--server", server.address, env=admin)
+        told = motorpool(
+            "load", "walk=lstm.onnx", "--replace", "--server", server.address, env=admin
+        )
+        assert re.search(r"connect again: 1\n +openpi 127.0.0.1:\d+, on \S+: it marks no", told)
         np.testing.assert_array_equal(client.ask(message)["actions"], before)
         with openpi(server.openpi) as late:
             assert "recurrent" in late.ask(message)
@@ -540,3 +545,26 @@ def test_a_lost_route_is_not_made_up_for_with_a_policy_that_needs_episodes(model
         harness.tell("episode_start", {})
         expected = alone(models / "lstm.onnx", [np.ones(4)])[0]
         np.testing.assert_array_equal(harness.ask(message)["actions"], expected)
+
+
+def test_a_client_that_marks_no_episodes_gets_a_replacement_at_its_next_request(policies, tmp_path):
+    admin = {"MOTORPOOL_ADMIN_TOKEN": "admin"}
+    for alias in ("noisy", "chunked"):
+        shutil.copytree(policies[alias], tmp_path / alias)
+    message = {"obs": seen(policies["chunked"], 1)[0]}
+    arguments = (f"walk={tmp_path / 'noisy'}", *FRONTS, "--models-dir", tmp_path)
+    with Server(*arguments, env=admin) as server, openpi(server.openpi) as client:
+        assert client.ask(message)["actions"].shape == (1, 2)
+        told = motorpool("load", "walk=chunked", "--replace", "--server", server.address, env=admin)
+        assert told.startswith("walk is version")
+        np.testing.assert_array_equal(client.ask(message)["actions"], np.float32(message["obs"]))
+
+
+def test_max_batch_rows_holds_for_an_arena_batch(policies):
+    batch = [{"obs": observation} for observation in seen(policies["mlp"], 100)]
+    with (
+        serving({"mlp": policies["mlp"]}, "--max-batch-rows", 8) as server,
+        openpi(server.openpi) as client,
+    ):
+        assert len(client.ask({"batch": batch})["batch"]) == 100
+        assert server.metric("batch_rows_bucket", le="8") == server.metric("batch_rows_count") == 13

@@ -24,10 +24,12 @@ class Gated(MockModel):
 
     def __init__(self):
         super().__init__()
+        self.groups = []
         self.passes, self.began, self.permits = [], asyncio.Event(), asyncio.Semaphore(0)
 
     async def predict_group(self, requests):
         self.passes.append(sum(map(len, requests)))
+        self.groups.append(requests)
         self.began.set()
         await self.permits.acquire()
         return await super().predict_group(requests)
@@ -48,9 +50,9 @@ class Service:
         self.dispatch.serve("m", self.model)
         self.route = self.dispatch.resolve("m", Terms(spaces or Spaces()), "test").id
 
-    async def submit(self, request, timeout_s=None):
+    async def submit(self, request, timeout_s=None, route=None):
         """Returns once the request is queued."""
-        task = asyncio.create_task(self.dispatch.predict(self.route, request, timeout_s))
+        task = asyncio.create_task(self.dispatch.predict(route or self.route, request, timeout_s))
         await asyncio.sleep(0)
         return task
 
@@ -200,3 +202,111 @@ async def test_a_replaced_model_is_freed_once_its_last_episode_ends(models):
 def test_a_models_error_of_several_lines_keeps_its_first_and_its_last():
     error = as_error(RuntimeError("An operation failed.\n  File 'model.py'\nShapes don't match\n"))
     assert str(error).endswith("RuntimeError: An operation failed. ... Shapes don't match")
+
+
+async def test_requests_that_are_alike_reach_the_model_as_one_whoever_sent_them():
+    service = Service()
+    first = await service.busy()
+    routes = [service.dispatch.resolve("m", Terms(), "test").id for _ in range(20)]
+    same_id = core.new_episode_ids(1)
+    tasks = [await service.submit(rows(1, 0, same_id), route=route) for route in routes[:2]]
+    tasks += [await service.submit(rows(1), route=route) for route in routes[2:]]
+    service.model.open()
+    assert not any(reply.faults for reply in await asyncio.gather(first, *tasks))
+    assert service.model.passes == [1, 20]
+    assert len(service.model.groups[-1]) <= 5  # Halved only around the id that came twice.
+    assert service.metric("live_episodes") == 21
+
+
+class Picky(Gated):
+    """It refuses a whole request for one value."""
+
+    async def predict(self, request):
+        if request.observations["x"].any():
+            raise core.InvalidInputError("too large")
+        return await super().predict(request)
+
+
+async def test_one_clients_error_is_not_shared_with_those_merged_with_it():
+    service = Service(Picky())
+    first = await service.busy()
+    negative, refused = rows(1, -1), rows(1)
+    refused.observations["x"][:] = 1
+    tasks = [await service.submit(r) for r in (rows(1), negative, rows(1), refused, rows(1))]
+    service.model.open()
+    results = await asyncio.gather(first, *tasks, return_exceptions=True)
+    failed = [isinstance(result, core.InvalidInputError) for result in results]
+    assert failed == [False, False, True, False, True, False]
+    assert service.metric("live_episodes") == 4
+
+
+async def test_a_reset_waits_for_the_step_that_would_make_state_again():
+    service = Service()
+    first, queued = await service.busy(), await service.submit(request := rows(1))
+    resetting = asyncio.create_task(service.dispatch.reset(service.route, request.episodes))
+    await asyncio.sleep(0)
+    service.model.open()
+    await asyncio.gather(first, queued, resetting)
+    assert len(service.model._episodes) == service.metric("live_episodes") == 1
+
+
+class Counting(core.RuntimeModel):
+    """Stateless. Its action is its version's number."""
+
+    def __init__(self, number, **spec):
+        self.spec = core.ModelSpec(version=str(number), stateful=False, seeded=False, **spec)
+        self.releases = 0
+
+    async def predict(self, request):
+        return Prediction({"": np.full((len(request), 1), float(self.spec.version))})
+
+    async def release_adapter(self, timeout_s):
+        self.releases += 1
+
+
+async def answers(service, episodes, steps):
+    request = PredictRequest(episodes, np.array(steps), rows(len(steps)).observations)
+    reply = await (await service.submit(request))
+    lost = {fault.row for fault in reply.faults if type(fault.error) is core.EpisodeLostError}
+    return [None if row in lost else reply.actions[""][row, 0] for row in range(len(steps))]
+
+
+@pytest.mark.parametrize("how", ["unload", "expiry"])
+@pytest.mark.parametrize(("number", "expected"), [(1, 1), (2, None)])
+async def test_an_episode_that_was_dropped_never_goes_on_with_other_weights(how, number, expected):
+    service, ids = Service(Counting(1)), core.new_episode_ids(3)
+    assert await answers(service, ids[:1], [0]) == [1]
+    if how == "unload":
+        await service.dispatch.unload("m")
+    else:
+        for step in range(2):
+            service.dispatch.expire_idle()
+            await answers(service, ids[2:], [step])
+    service.dispatch.serve("m", Counting(number))
+    assert await answers(service, ids[:2], [1, 0]) == [expected, number]
+    assert await answers(service, ids[:1], [2]) == [expected]
+
+
+async def test_a_model_is_released_once_nothing_holds_it_and_at_shutdown():
+    first, second, third = map(Counting, (1, 2, 3))
+    service, ids = Service(first), core.new_episode_ids(2)
+    await answers(service, ids[:1], [0])
+    assert service.dispatch.serve("m", second).finishing_episodes == 1
+    assert await answers(service, ids, [1, 0]) == [1, 2]
+    assert first.releases == 0
+    await service.dispatch.reset(service.route, ids[:1])
+    service.dispatch.serve("m", third)
+    await asyncio.sleep(0)
+    assert [model.releases for model in (first, second, third)] == [1, 0, 0]
+    await service.dispatch.close()
+    assert [model.releases for model in (first, second, third)] == [1, 1, 1]
+
+
+async def test_a_replacement_names_the_routes_that_stay_behind():
+    service = Service(Counting(1))
+    service.dispatch.resolve("m", Terms(pin_version=True), "a rollout")
+    assert service.dispatch.serve("m", Counting(2)).staying == [("a rollout", "1", "it is pinned")]
+    staying = service.dispatch.serve("m", Counting(3, chunk=2)).staying
+    assert staying[0] == ("test", "2", "it would need other requests")
+    assert await answers(service, core.new_episode_ids(1), [0]) == [2]
+    assert service.dispatch.serve("m", Counting(1)).staying == []
