@@ -149,10 +149,11 @@ class Dispatch:
         metrics.count_response(outcome_of(error), 0.0)
         return error.with_traceback(None)
 
-    async def reset(self, route_id: str, episodes: Array) -> None:
+    def reset(self, route_id: str, episodes: Array) -> asyncio.Future[None]:
+        """The future is done once their state has been dropped."""
         route = self.ledger.route(route_id)
         route.used = True
-        await asyncio.shield(self._drop(route, self.ledger.end(route, episodes.tolist())))
+        return asyncio.shield(self._drop(route, self.ledger.end(route, episodes.tolist())))
 
     async def release(self, route_id: str) -> None:
         if (route := self.ledger.routes.get(route_id)) is not None:

@@ -134,6 +134,7 @@ async def serve(models: dict[str, RuntimeModel], settings: Settings) -> None:
     async with running(models, settings) as server:
         models.clear()
         gc.freeze()  # What start-up made lives on, so no collection need pause to look at it.
+        gc.set_threshold(20_000)  # By default, a few hundred waiting requests set one off.
         log.info("ready", **server.addresses)
         if await signals.get() == signal.SIGTERM:
             log.info("draining", at_most_s=settings.drain_s)

@@ -23,12 +23,13 @@ from ..dispatch import Dispatch
 from ..security import Address, Security, cant_listen
 from .grpc_calls import check_call
 from .grpcio import GrpcioFront
-from .predict_calls import Call, Peer, Predict, PredictStream, Refusal
+from .predict_calls import Call, Peer, Predict, PredictStream, Refusal, Reset
 from .relay import Backend, Relayed
 
 _PREDICTS = {
     b"/motorpool.v1.PolicyService/Predict": Predict,
     b"/motorpool.v1.PolicyService/PredictStream": PredictStream,
+    b"/motorpool.v1.PolicyService/Reset": Reset,
 }
 _GREETING_TIMEOUT_S = 20.0
 _BACKLOG = 4096

@@ -15,9 +15,8 @@ from google.protobuf.message import Message
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from ...core.errors import MotorpoolError
-from ...core.ids import EPISODE_ID
 from ...core.specs import Playback, Spaces, Terms
-from ...core.wire import codec, http2, spec_codec
+from ...core.wire import http2, spec_codec
 from ...protos import policy_pb2 as pb
 from ..admin import Admin
 from ..dispatch import Dispatch, resolve
@@ -25,7 +24,7 @@ from ..models import Version
 from ..security import Address, Security, cant_listen
 from . import grpc_text, reflection
 from .grpc_calls import ADMIN, HEALTH, Context, check_call, fail, unary
-from .predicts import submit_stream_message, submit_unary
+from .predicts import reset, submit_stream_message, submit_unary
 from .relay import PEER_KEY
 
 _POLICY = "motorpool.v1.PolicyService"
@@ -168,8 +167,7 @@ class GrpcioFront:
         )
 
     async def _reset(self, message: pb.ResetRequest, context: Context) -> Message:
-        episodes = codec.decode_column("episode_ids", message.episode_ids, EPISODE_ID)
-        await self._dispatch.reset(message.route_id, episodes)
+        await reset(self._dispatch, message)
         return pb.ResetResponse()
 
     async def _release(self, message: pb.ReleaseRequest, context: Context) -> Message:

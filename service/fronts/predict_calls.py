@@ -1,4 +1,4 @@
-"""Predict and PredictStream, answered on the event loop from HTTP/2's own streams."""
+"""Predict, PredictStream and Reset, answered on the event loop from HTTP/2's own streams."""
 
 import asyncio
 import time
@@ -16,10 +16,11 @@ from ...core.wire.fields import Buffer, varint
 from ...core.wire.framing import Compressed, FramingError
 from ...core.wire.shared import SharedMemory
 from ...core.wire.templates import RequestTemplate, reply_template, request_template
+from ...protos import policy_pb2 as pb
 from ..dispatch import Dispatch
 from ..loop import late
 from ..requests import Answers, Request
-from .predicts import submit_stream_message, submit_unary
+from .predicts import reset, submit_stream_message, submit_unary
 
 _HEAD = ((b":status", b"200"), framing.CONTENT_TYPE, (b"grpc-accept-encoding", b"gzip,deflate"))
 _LINGER_S = 1.0
@@ -145,7 +146,7 @@ class _PredictCall(Call):
         self._reader, self._arriving = framing.MessageReader(max_bytes=0), 0
 
 
-class Predict(_PredictCall):
+class _Unary(_PredictCall):
     _message: Buffer | Compressed | None = None
 
     def on_data(self, data: bytes) -> None:
@@ -155,7 +156,7 @@ class Predict(_PredictCall):
             first = self._message is None
             self._message = self._next_message(data) if first else self._message
             if not first or (self._message is not None and self._reader):
-                raise FramingError("Predict takes one message", framing.Status.UNIMPLEMENTED)
+                raise FramingError("this call takes one message", framing.Status.UNIMPLEMENTED)
         except MotorpoolError as error:
             self._refuse(error)
 
@@ -168,17 +169,31 @@ class Predict(_PredictCall):
         else:
             self._take(message)
 
-    def _submit(self, message: Buffer) -> None:
-        timeout_s = self._deadline and self._deadline - time.monotonic()
-        requests = submit_unary(self._dispatch, message, self._peer.memory, timeout_s, self._reply)
-        self._requests = () if self._finished else requests
-
     def _reply(self, reply: bytes | MotorpoolError) -> None:
         if isinstance(reply, bytes):
             self._responded = True
             self.respond(_HEAD)
             self.write(framing.framed(reply))
         self.finish(None if isinstance(reply, bytes) else reply)
+
+
+class Predict(_Unary):
+    def _submit(self, message: Buffer) -> None:
+        timeout_s = self._deadline and self._deadline - time.monotonic()
+        requests = submit_unary(self._dispatch, message, self._peer.memory, timeout_s, self._reply)
+        self._requests = () if self._finished else requests
+
+
+class Reset(_Unary):
+    """It comes with every episode, and through grpcio would cost as much as twenty steps."""
+
+    def _submit(self, message: Buffer) -> None:
+        try:
+            dropping = reset(self._dispatch, codec.parse(pb.ResetRequest, message))
+        except MotorpoolError as error:
+            self.finish(error)
+        else:
+            dropping.add_done_callback(lambda _: self._reply(b""))
 
 
 class PredictStream(_PredictCall):

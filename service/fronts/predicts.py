@@ -1,9 +1,11 @@
-"""Predict messages in protobuf, for the two gRPC fronts."""
+"""Predicts and resets in protobuf, for the two gRPC fronts."""
 
+import asyncio
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from ...core.errors import MotorpoolError, TooLargeError
+from ...core.ids import EPISODE_ID
 from ...core.model import Result
 from ...core.rows import Prediction
 from ...core.wire import codec
@@ -50,6 +52,11 @@ def submit_unary(
 
     message, aside = codec.parse_request(data)
     return _submit(dispatch, message, memory, aside, timeout_s, encode)
+
+
+def reset(dispatch: Dispatch, message: pb.ResetRequest) -> asyncio.Future[None]:
+    episodes = codec.decode_column("episode_ids", message.episode_ids, EPISODE_ID)
+    return dispatch.reset(message.route_id, episodes)
 
 
 def _submit(

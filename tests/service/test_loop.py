@@ -243,7 +243,7 @@ async def test_one_clients_error_is_not_shared_with_those_merged_with_it():
 async def test_a_reset_waits_for_the_step_that_would_make_state_again():
     service = Service()
     first, queued = await service.busy(), await service.submit(request := rows(1))
-    resetting = asyncio.create_task(service.dispatch.reset(service.route, request.episodes))
+    resetting = service.dispatch.reset(service.route, request.episodes)
     await asyncio.sleep(0)
     service.model.open()
     await asyncio.gather(first, queued, resetting)
