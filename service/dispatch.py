@@ -73,11 +73,12 @@ class Dispatch:
     async def unload(self, alias: str) -> None:
         """Its episodes end, after the requests already accepted."""
         version = self.models.by_alias.pop(self.models.find(alias).alias)
+        others = self._chores.copy()
         for route in self.ledger.routes_to(version.alias):
             self._drop(route, self.ledger.cut_off(route))
         self.ledger.hold(version, -1)
-        if self._chores:
-            await asyncio.wait(self._chores)
+        if own := self._chores - others:
+            await asyncio.wait(own)
 
     def resolve(
         self,
@@ -233,6 +234,8 @@ class Dispatch:
         async def drop() -> None:
             await answered(earlier)
             for binding, keys in ended.items():
+                if not binding.version.holders:
+                    continue  # It is being released whole.
                 mask = route.mask if binding.spec.stateful else bytes(16)
                 await binding.matched.reset_adapter(masked(b"".join(keys), mask * len(keys)))
 
