@@ -22,6 +22,8 @@ from ..requests import Answers, Request
 from .predicts import submit_stream_message, submit_unary
 
 _HEAD = ((b":status", b"200"), framing.CONTENT_TYPE, (b"grpc-accept-encoding", b"gzip,deflate"))
+_UNCOUNTED_BYTES = 2**14
+"""A whole message this small is bounded well enough by the number of streams."""
 _LINGER_S = 1.0
 """How long a client has to read the end of a call that it hasn't finished sending."""
 
@@ -33,7 +35,16 @@ class Peer:
     dispatch: Dispatch
     memory: SharedMemory | None = None
     arriving_bytes: int = 0
-    """The size of the messages that have begun to come."""
+    """The size of the messages that have begun to come, and haven't been taken up."""
+
+    def count_arriving(self, before: int, now: int) -> None:
+        """For one call's. Raises OverloadedError, having counted it, unless it is the only one."""
+        self.arriving_bytes += now - before
+        if now > before and self.arriving_bytes > max(
+            limit := self.dispatch.limits.max_queue_bytes, now
+        ):
+            why = f"more is arriving on this connection than max-queue-bytes, {limit:,}"
+            raise OverloadedError(why, 100)
 
 
 class Call(http2.Stream):
@@ -82,6 +93,8 @@ class Refusal(Call):
 
 
 class _PredictCall(Call):
+    _expanding: asyncio.Future[bytes] | None = None
+
     def __init__(self, peer: Peer, headers: dict[bytes, bytes]) -> None:
         """Raises MotorpoolError."""
         self._peer, self._dispatch = peer, peer.dispatch
@@ -105,17 +118,16 @@ class _PredictCall(Call):
         """Raises MotorpoolError."""
         message = self._reader.read(data)
         if (arriving := self._reader.expected_bytes) != self._arriving:
-            self._peer.arriving_bytes += arriving - self._arriving
-            self._arriving, limit = arriving, self._dispatch.limits.max_queue_bytes
-            if arriving and self._peer.arriving_bytes > max(limit, arriving):
-                why = f"more is arriving on this connection than max-queue-bytes, {limit:,}"
-                raise OverloadedError(why, 100)
+            self._count(arriving)
         return message
+
+    def _count(self, arriving: int) -> None:
+        before, self._arriving = self._arriving, arriving
+        self._peer.count_arriving(before, arriving)
 
     def _take(self, message: Buffer | Compressed) -> None:
         if isinstance(message, Compressed):  # A few kilobytes can take a second to expand.
-            work = partial(framing.decompress, message, self._encoding, max_bytes=self._max_bytes)
-            asyncio.get_running_loop().run_in_executor(None, work).add_done_callback(self._expanded)
+            self._expand(message)
             return
         if self._peer.memory is not None:
             self._peer.memory.rewind()
@@ -124,7 +136,21 @@ class _PredictCall(Call):
         except MotorpoolError as error:
             self._refuse(error)
 
+    def _expand(self, message: Compressed) -> None:
+        try:
+            self._count(len(message.data))
+        except MotorpoolError as error:
+            self._refuse(error)
+            return
+        work = partial(framing.decompress, message, self._encoding, max_bytes=self._max_bytes)
+        self._expanding = asyncio.get_running_loop().run_in_executor(None, work)
+        self._expanding.add_done_callback(self._expanded)
+
     def _expanded(self, message: asyncio.Future[bytes]) -> None:
+        self._expanding = None
+        self._count(0)
+        if message.cancelled():
+            return
         if isinstance(error := message.exception(), MotorpoolError):
             self._refuse(error)
         elif not self._finished:
@@ -141,6 +167,8 @@ class _PredictCall(Call):
         requests, self._requests = self._requests, ()
         for request in requests:
             request.cancel()
+        if self._expanding is not None:
+            self._expanding.cancel()
         self._peer.arriving_bytes -= self._arriving
         self._reader, self._arriving = framing.MessageReader(max_bytes=0), 0
 
@@ -152,21 +180,28 @@ class Predict(_PredictCall):
         if self._finished or not data:
             return
         try:
-            first = self._message is None
+            first, size = self._message is None, self._arriving or len(data)
             self._message = self._next_message(data) if first else self._message
             if not first or (self._message is not None and self._reader):
                 raise FramingError("Predict takes one message", framing.Status.UNIMPLEMENTED)
+            if size > _UNCOUNTED_BYTES and self._message is not None:
+                self._count(size)  # It is held until the client closes its side.
         except MotorpoolError as error:
+            self._message = None
             self._refuse(error)
 
     def on_end(self, trailers: http2.Headers) -> None:
         self._half_closed, message, self._message = True, self._message, None
         if self._finished:
             return
-        if message is None:
+        if self._arriving:
+            self._count(0)
+        if message is not None:
+            self._take(message)
+        elif self._reader:
             self._refuse(FramingError("the call ended before its message was whole"))
         else:
-            self._take(message)
+            self._refuse(FramingError("Predict takes one message", framing.Status.UNIMPLEMENTED))
 
     def _submit(self, message: Buffer) -> None:
         timeout_s = self._deadline and self._deadline - time.monotonic()
