@@ -184,10 +184,14 @@ class BlockingChannel(Channel):
             return False
         if self._socket is not None:  # Nothing has read it since its last call.
             self._deadline = time.monotonic() + self._TICK_S
-            self._socket.settimeout(0)
-            with contextlib.suppress(BlockingIOError, ssl.SSLWantReadError):
+            try:
                 while not self.closed:
+                    self._socket.settimeout(0)  # Anew, since answering a PING sets it.
                     self._read(self._socket)
+            except (BlockingIOError, ssl.SSLWantReadError):
+                pass
+            except OSError as error:
+                self.connection_lost(error)
         return self.can_open()
 
     def dial(self, call: Call) -> None:
