@@ -17,6 +17,7 @@ from .fields import Buffer
 Headers: TypeAlias = Sequence[tuple[bytes, bytes]]
 
 NO_ERROR, CANCEL = ngh2.ErrorCode.NO_ERROR, ngh2.ErrorCode.CANCEL
+REFUSED_STREAM = ngh2.ErrorCode.REFUSED_STREAM
 MAX_STREAMS = 2**14
 """That a peer may have open on one connection."""
 STREAM_WINDOW_BYTES, CONNECTION_WINDOW_BYTES = 2**23, 2**25

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import contextlib
+import time
 from collections import deque
 from collections.abc import Sequence
 from urllib.parse import unquote
@@ -21,6 +22,9 @@ from ...protos import policy_pb2 as pb
 
 
 class Call(http2.Stream):
+    refused = False
+    """The server says that it never began on it, as with a call that crosses a GOAWAY."""
+
     def __init__(self, address: str) -> None:
         self._address = address
         self._reader = framing.MessageReader(max_bytes=2**32)
@@ -77,6 +81,9 @@ class Call(http2.Stream):
         self.stop(None if status == b"0" else self._typed(status, fields))
 
     def on_closed(self, code: int | None) -> None:
+        self.refused = code == http2.REFUSED_STREAM
+        if code == http2.CANCEL and time.monotonic() >= self.deadline:
+            self.stop(late(self._address))
         self.stop(gone(self._address, "the connection was closed" if code is None else "reset"))
 
     def _typed(self, status: bytes, fields: dict[bytes, bytes]) -> MotorpoolError:

@@ -21,6 +21,8 @@ from .endpoint import Endpoint
 
 _MAX_SHARED = 64
 """Each shared memory takes file descriptors. Predicts beyond these carry their own arrays."""
+_MAX_TRIES = 16
+"""Of a call that is refused. A proxy refuses those beyond its count for each connection."""
 
 Encode: TypeAlias = Callable[[SharedMemory | None], Sequence[Buffer]]
 
@@ -146,20 +148,24 @@ class Link:
 
     async def replies(self, method: str, message: bytes, timeout_s: float) -> AsyncGenerator[bytes]:
         """Each reply to one message. Closing this cancels the call."""
-        channel, call = self._tcp.open(method, time.monotonic() + timeout_s, timed=True)
-        try:
-            call.send([message])
-            call.end()
-            channel.dial(call)
-            while call.replies or not call.ended:
-                if call.replies:
-                    yield bytes(call.replies.popleft())
-                else:
-                    await channel.wait(call)
-        finally:
-            self._tcp.end(channel, call)
-        if call.error is not None:
-            raise call.error
+        deadline = time.monotonic() + timeout_s
+        for tries_left in reversed(range(_MAX_TRIES)):
+            channel, call = self._tcp.open(method, deadline, timed=True)
+            try:
+                call.send([message])
+                call.end()
+                channel.dial(call)
+                while call.replies or not call.ended:
+                    if call.replies:
+                        yield bytes(call.replies.popleft())
+                    else:
+                        await channel.wait(call)
+            finally:
+                self._tcp.end(channel, call)
+            if call.error is None:
+                return
+            if not (call.refused and tries_left):
+                raise call.error
 
     def close(self) -> None:
         self._drop_unix()
