@@ -172,14 +172,17 @@ def format_timeout(timeout_s: float) -> bytes:
     return b"%dm" % millis if millis < 10**8 else b"%dS" % math.ceil(timeout_s)
 
 
+def status_of(error: MotorpoolError) -> Status:
+    return error.status if isinstance(error, FramingError) else STATUS[kind_of(error)]
+
+
 def trailers(error: MotorpoolError | None) -> list[tuple[bytes, bytes]]:
     """How a call ends: with this error, or well."""
     if error is None:
         return [(b"grpc-status", b"0")]
-    status = error.status if isinstance(error, FramingError) else STATUS[kind_of(error)]
     encoded = codec.encode_error(error)
     return [
-        (b"grpc-status", b"%d" % status),
+        (b"grpc-status", b"%d" % status_of(error)),
         (b"grpc-message", quote(encoded.message.strip(), safe=" '\"(),:;=[]/").encode()),
         (ERROR_KEY, base64.b64encode(encoded.SerializeToString()).rstrip(b"=")),
     ]

@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 import grpc
 from google.protobuf.message import Message
 
-from ...core.errors import MotorpoolError, UnauthenticatedError, kind_of
+from ...core.errors import MotorpoolError, UnauthenticatedError
 from ...core.model import as_error
 from ...core.wire import codec
-from ...core.wire.framing import STATUS
+from ...core.wire.framing import FramingError, Status, status_of
 from ..security import Security
 
 ADMIN, HEALTH = "motorpool.v1.AdminService", "grpc.health.v1.Health"
@@ -36,12 +36,23 @@ def unary(kind: type[_M], handle: Callable[[_M, Context], Awaitable[Message]]) -
             fail(context, as_error(error))
             return b""
 
-    return grpc.unary_unary_rpc_method_handler(call)
+    return grpc.stream_unary_rpc_method_handler(one_message(call))
+
+
+def one_message(handle: Callable[[bytes, Context], Awaitable[object]]) -> Any:
+    """As a handler of a stream of requests, since grpcio never ends a unary call that has none."""
+
+    async def call(_: object, context: Context) -> object:
+        if isinstance(data := await context.read(), bytes):
+            return await handle(data, context)
+        return fail(context, FramingError("the call has no whole message", Status.UNIMPLEMENTED))
+
+    return call
 
 
 def fail(context: Context, error: MotorpoolError) -> None:
     """Sets a call's status. `context.abort` would leave a cycle that keeps the request alive."""
     encoded = codec.encode_error(error.with_traceback(None))
-    context.set_code(grpc.StatusCode[STATUS[kind_of(error)].name])
+    context.set_code(grpc.StatusCode[status_of(error).name])
     context.set_details(encoded.message)
     context.set_trailing_metadata(((codec.ERROR_METADATA_KEY, encoded.SerializeToString()),))

@@ -10,7 +10,7 @@ from ...core.wire import codec, text_codec
 from ...protos import text_pb2 as pb
 from .. import text
 from ..dispatch import Dispatch
-from .grpc_calls import Context, fail, unary
+from .grpc_calls import Context, fail, one_message, unary
 
 SERVICE = "motorpool.v1.TextService"
 
@@ -44,6 +44,6 @@ def handlers(dispatch: Dispatch) -> dict[str, Any]:
         return text_codec.encode_scores(scores)
 
     return {
-        "Generate": grpc.unary_stream_rpc_method_handler(generate),
+        "Generate": grpc.stream_stream_rpc_method_handler(one_message(generate)),
         "Score": unary(pb.ScoreRequest, score),
     }

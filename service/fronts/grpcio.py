@@ -4,6 +4,7 @@ It can also serve the port alone, which is the slow twin that the protocol's tes
 """
 
 import asyncio
+import logging
 import secrets
 import sys
 from functools import partial
@@ -12,7 +13,6 @@ from urllib.parse import unquote
 
 import grpc
 from google.protobuf.message import Message
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from ...core.errors import MotorpoolError
 from ...core.ids import EPISODE_ID
@@ -23,12 +23,14 @@ from ..admin import Admin
 from ..dispatch import Dispatch, resolve
 from ..models import Version
 from ..security import Address, Security, cant_listen
-from . import grpc_text, reflection
-from .grpc_calls import ADMIN, HEALTH, Context, check_call, fail, unary
+from . import grpc_text, health, reflection
+from .grpc_calls import ADMIN, HEALTH, Context, check_call, fail, one_message, unary
 from .predicts import submit_stream_message, submit_unary
 from .relay import PEER_KEY
 
 _POLICY = "motorpool.v1.PolicyService"
+_PEER_BYTES = 128
+"""Room for the header that the relay adds."""
 _MAX_LISTED = 100
 """Of the routes that stay behind at a replacement, and of the versions that a lost one had."""
 
@@ -41,7 +43,9 @@ class GrpcioFront:
         self._relayed = relayed
         self.unix_socket: pb.UnixSocket | None = None
         """What Resolve offers."""
-        self._health: Any = health.aio.HealthServicer()  # pyright: ignore[reportAttributeAccessIssue]
+        self._draining = asyncio.Event()
+        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_the_servers_fault)
+        max_header_bytes = http2.MAX_HEADER_BYTES + (_PEER_BYTES if relayed else 0)
         self._server = grpc.aio.server(
             interceptors=[_Gate(dispatch, security)],
             options=[
@@ -49,8 +53,10 @@ class GrpcioFront:
                 # By default a second server would share the port, and take half of the clients.
                 ("grpc.so_reuseport", 0),
                 # By default a client that pings to keep its connection alive is disconnected.
-                ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
-                ("grpc.keepalive_permit_without_calls", 1),
+                ("grpc.http2.max_ping_strikes", 0),
+                # By default it refuses calls at random once their metadata passes 8 KiB.
+                ("grpc.max_metadata_size", max_header_bytes),
+                ("grpc.absolute_max_metadata_size", max_header_bytes),
                 # By default it cancels new calls once 1,000 are waiting to be taken up.
                 ("grpc.server.max_pending_requests", 4 * http2.MAX_STREAMS),
                 ("grpc.server.max_pending_requests_hard_limit", 4 * http2.MAX_STREAMS),
@@ -60,7 +66,7 @@ class GrpcioFront:
             _POLICY: {
                 "ListModels": unary(pb.ListModelsRequest, self._list_models),
                 "Resolve": unary(pb.ResolveRequest, self._resolve),
-                "Predict": grpc.unary_unary_rpc_method_handler(self._predict),
+                "Predict": grpc.stream_unary_rpc_method_handler(one_message(self._predict)),
                 "PredictStream": grpc.stream_stream_rpc_method_handler(self._predict_stream),
                 "Reset": unary(pb.ResetRequest, self._reset),
                 "Release": unary(pb.ReleaseRequest, self._release),
@@ -72,10 +78,10 @@ class GrpcioFront:
             grpc_text.SERVICE: grpc_text.handlers(dispatch),
         }
         self._services |= reflection.handlers([*self._services, HEALTH])
+        self._services[HEALTH] = health.handlers([*self._services, HEALTH], self._draining)
         self._server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(*service) for service in self._services.items()]
         )
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
 
     async def start(self, address: Address) -> Address:
         """Returns the address with the port that it got."""
@@ -88,7 +94,7 @@ class GrpcioFront:
                 port = self._server.add_secure_port(str(address), credentials)
         except RuntimeError:
             raise cant_listen(address) from None
-        await self._start()
+        await self._server.start()
         return Address(address.host, port)
 
     async def start_privately(self) -> str | tuple[str, int]:
@@ -98,19 +104,14 @@ class GrpcioFront:
             self._server.add_insecure_port(f"unix-abstract:{address}")
         else:
             address = "127.0.0.1", self._server.add_insecure_port("127.0.0.1:0")
-        await self._start()
+        await self._server.start()
         return address
 
     async def stop_being_ready(self) -> None:
-        await self._health.enter_graceful_shutdown()
+        self._draining.set()
 
     async def stop(self) -> None:
         await self._server.stop(grace=0.1)  # Time for the last replies to be written.
-
-    async def _start(self) -> None:
-        for service in (*self._services, HEALTH):
-            await self._health.set(service, health_pb2.HealthCheckResponse.SERVING)
-        await self._server.start()
 
     async def _predict_stream(self, _: object, context: Context) -> None:
         def submit(data: bytes, reply: Any) -> Any:
@@ -210,6 +211,12 @@ class _Gate(grpc.aio.ServerInterceptor):
 
             return grpc.stream_stream_rpc_method_handler(refuse)
         return await continuation(handler_call_details)
+
+
+def _is_the_servers_fault(record: logging.LogRecord) -> bool:
+    """grpcio also logs a traceback for a call that ended early, or metadata that isn't UTF-8."""
+    kind = record.exc_info and record.exc_info[0]
+    return not kind or kind.__name__ not in ("ExecuteBatchError", "UnicodeDecodeError")
 
 
 def _model(version: Version) -> pb.Model:
