@@ -50,9 +50,7 @@ class GrpcFront:
             tls.set_alpn_protocols(["h2"])
         accept = partial(_Connection, self, security, relays=True)
         try:
-            server = await loop.create_server(
-                accept, address.host, address.port, ssl=tls, backlog=_BACKLOG
-            )
+            server = await loop.create_server(accept, **_where(address), ssl=tls, backlog=_BACKLOG)
         except OSError as error:
             raise cant_listen(address, error) from None
         self._servers.append(server)
@@ -69,9 +67,9 @@ class GrpcFront:
     async def stop(self) -> None:
         for server in self._servers:
             server.close()
+        await self._grpcio.stop()  # First, since its last replies go out through the connections.
         for connection in [*self.connections]:
             connection.shut_down()
-        await self._grpcio.stop()
 
     async def _listen_locally(self, port: int) -> pb.UnixSocket:
         """With a token of its own, which Resolve gives out. So the server's tokens guard it too."""
@@ -90,6 +88,14 @@ class GrpcFront:
             )
             self._servers.append(await listening)
         return offer
+
+
+def _where(address: Address) -> dict[str, Any]:
+    """For `create_server`. Its own socket for [::] would take no IPv4 clients, as grpcio's does."""
+    if ":" not in address.host or not socket.has_dualstack_ipv6():
+        return {"host": address.host, "port": address.port}
+    found = socket.getaddrinfo(address.host, address.port, socket.AF_INET6)[0][4]
+    return {"sock": socket.create_server(found, family=socket.AF_INET6, dualstack_ipv6=True)}
 
 
 class _Connection(http2.Connection):
@@ -128,7 +134,7 @@ class _Connection(http2.Connection):
             if path not in _PREDICTS and self._relays:
                 if self._backend is None or not self._backend.can_open():
                     self._backend = Backend(self._front.backend)
-                return Relayed(self._backend, self._name)
+                return Relayed(self._backend, self._peer, self._name)
             if path not in _PREDICTS:
                 raise FramingError("this socket takes only predicts", Status.UNIMPLEMENTED)
             token = fields.get(b"authorization", b"").decode(errors="replace")
