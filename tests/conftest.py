@@ -38,11 +38,16 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def server(models):
-    """One real server, for the tests that leave it as it was."""
+def usual_policies(models):
     policies = [models / f"{name}.onnx" for name in ("mlp", "tanh", "lstm")]
     toys = [f"{name}=tests.support.toys:{name}" for name in ("obedient", "doubler", "slow_chunks")]
-    with Server(*policies, *toys, "mock") as running:
+    return [*policies, *toys, "mock"]
+
+
+@pytest.fixture(scope="session")
+def server(usual_policies):
+    """One real server, for the tests that leave it as it was."""
+    with Server(*usual_policies) as running:
         yield running
 
 

@@ -84,6 +84,12 @@ class Server:
     def memory_mb(self):
         return psutil.Process(self.process.pid).memory_info().rss / 1e6
 
+    def cpu_s(self):
+        return sum(psutil.Process(self.process.pid).cpu_times()[:2])
+
+    def num_files(self):
+        return psutil.Process(self.process.pid).num_fds()
+
     def kill(self):
         self.process.kill()
         self.process.wait()

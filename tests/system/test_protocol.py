@@ -1,5 +1,7 @@
 """The wire, as a client in another language would meet it."""
 
+from contextlib import nullcontext
+
 import grpc
 import numpy as np
 import pytest
@@ -17,6 +19,7 @@ from motorpool.service import metrics
 from motorpool.service.fronts import http as http_front
 
 from ..support.graphs import Alone, original
+from ..support.processes import Server
 from ..support.wire import action, error_of, http, new_id, row
 
 SEEN = [0.1, 0.2, 0.3, 0.4]
@@ -33,6 +36,12 @@ STATUSES = {
     "BROKEN_REPLY": ("INTERNAL", 500),
     "BACKEND_FAILED": ("INTERNAL", 500),
 }
+
+
+@pytest.fixture(scope="module")
+def server(server, usual_policies, port_flags):
+    with Server(*usual_policies, *port_flags) if port_flags else nullcontext(server) as running:
+        yield running
 
 
 @pytest.fixture
