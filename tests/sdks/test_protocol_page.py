@@ -210,7 +210,7 @@ def test_a_repeat_advances_once_and_replaces_the_step(stub):
         assert action(repeating.predict(step)).tobytes() == expected
 
 
-def test_what_ends_a_stream_has_a_trailer_unless_grpc_refused_it(served):
+def test_what_ends_a_stream_has_a_trailer(served):
     def failure(data):
         with grpc.insecure_channel(served.address) as channel:
             stream = channel.stream_stream("/motorpool.v1.PolicyService/PredictStream")
@@ -223,7 +223,7 @@ def test_what_ends_a_stream_has_a_trailer_unless_grpc_refused_it(served):
     assert error_of(failure(crowded.SerializeToString())).kind == pb.ERROR_KIND_TOO_LARGE
     oversized = failure(bytes(2**20 + 1))
     assert oversized.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
-    assert not oversized.trailing_metadata()
+    assert error_of(oversized).kind == pb.ERROR_KIND_TOO_LARGE
 
 
 def test_every_kind_of_error_has_its_advice():
