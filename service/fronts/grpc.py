@@ -32,6 +32,7 @@ _PREDICTS = {
 }
 _GREETING_TIMEOUT_S = 20.0
 _BACKLOG = 4096
+_SWEEP_S = 1.0
 
 
 class GrpcFront:
@@ -41,6 +42,7 @@ class GrpcFront:
         self._servers: list[asyncio.Server] = []
         self.connections: set[_Connection] = set()
         self.backend: str | tuple[str, int] = ""
+        self._sweeping: asyncio.Task[None] | None = None
 
     async def start(self, address: Address) -> Address:
         """Returns the address with the port that it got."""
@@ -54,6 +56,7 @@ class GrpcFront:
         except OSError as error:
             raise cant_listen(address, error) from None
         self._servers.append(server)
+        self._sweeping = loop.create_task(self._sweep())
         port = server.sockets[0].getsockname()[1]
         if sys.platform == "linux" and not tls:
             self._grpcio.unix_socket = await self._listen_locally(port)
@@ -65,11 +68,23 @@ class GrpcFront:
             connection.announce_shutdown()
 
     async def stop(self) -> None:
+        if self._sweeping is not None:
+            self._sweeping.cancel()
         for server in self._servers:
             server.close()
         await self._grpcio.stop()  # First, since its last replies go out through the connections.
         for connection in [*self.connections]:
             connection.shut_down()
+
+    async def _sweep(self) -> None:
+        """Each call may hold an unread reply. Adding them up at every reply would slow them all."""
+        limits = self.dispatch.limits
+        max_bytes = limits.max_queue_bytes + limits.max_message_bytes
+        while True:
+            await asyncio.sleep(_SWEEP_S)
+            for connection in [*self.connections]:
+                if not connection.closed and connection.engine.queued_body_size() > max_bytes:
+                    connection.cancel_unread()
 
     async def _listen_locally(self, port: int) -> pb.UnixSocket:
         """With a token of its own, which Resolve gives out. So the server's tokens guard it too."""
@@ -142,6 +157,12 @@ class _Connection(http2.Connection):
             return _PREDICTS[path](self._peer, fields)
         except MotorpoolError as error:
             return Refusal(self._front.dispatch.refused(error))
+
+    def cancel_unread(self) -> None:
+        for call in self.streams.values():
+            if call.unsent_bytes():
+                call.reset()
+        self.flush()
 
     def shut_down(self) -> None:
         for call in [*self.streams.values()]:

@@ -211,6 +211,20 @@ def test_a_client_that_doesnt_read_is_held_back_and_holds_up_nobody(server, raw,
         assert (deaf.finish(call).status, len(call.messages())) == (Status.OK, count)
 
 
+def test_the_unread_replies_on_a_connection_are_bounded(server, route):
+    with Raw(server, reading=False) as deaf:
+        idle, calls = deaf.open("PredictStream"), []
+        while len(calls) * 4 * MIB < MAX_QUEUE_BYTES + MAX_BYTES:
+            assert not any(call.ended for call in calls)
+            calls.append(call := deaf.open("Predict"))
+            deaf.send(call, memoryview(framed(step(route, size=MIB))), end=True)
+            deaf.wait(lambda call=call: call.headers)
+        deaf.wait(lambda: all(call.reset == ErrorCodes.CANCEL for call in calls))
+        deaf.read(idle)
+        deaf.send(idle, framed(streamed(route, 5)), end=True)
+        assert [*map(echoed, deaf.finish(idle).messages())] == [5]
+
+
 def test_a_client_that_doesnt_read_its_socket_isnt_read_either(server, raw, route):
     with Raw(server) as deaf:
         deaf.socket.settimeout(0.5)
