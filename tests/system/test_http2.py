@@ -336,7 +336,9 @@ def test_a_call_may_go_at_any_stage(server, raw, route, method, how):
 
 def test_a_large_message_is_freed_however_its_call_ends(tmp_path):
     without_collector = "import gc; gc.disable(); from motorpool.cli import main; main()"
-    program, noise = [sys.executable, "-c", without_collector], b"\xff" * 4 * MIB
+    # With more arenas, what grpcio's threads have freed looks like a leak.
+    program = ["env", "MALLOC_ARENA_MAX=1", sys.executable, "-c", without_collector]
+    noise = b"\xff" * 4 * MIB
     with EchoServer(tmp_path, program=program) as server, Raw(server) as raw:
         stored, route = zlib.compress(noise, 0), raw.resolve("echo")
         for method, data in (
