@@ -33,6 +33,7 @@ _PREDICTS = {
 }
 _GREETING_TIMEOUT_S = 20.0
 _BACKLOG = 4096
+_SWEEP_S = 1.0
 
 
 class GrpcFront:
@@ -42,6 +43,7 @@ class GrpcFront:
         self._servers: list[asyncio.Server] = []
         self.connections: set[_Connection] = set()
         self.backend: str | tuple[str, int] = ""
+        self._sweeping: asyncio.Task[None] | None = None
 
     async def start(self, address: Address) -> Address:
         """Returns the address with the port that it got."""
@@ -51,12 +53,11 @@ class GrpcFront:
             tls.set_alpn_protocols(["h2"])
         accept = partial(_Connection, self, security, relays=True)
         try:
-            server = await loop.create_server(
-                accept, address.host, address.port, ssl=tls, backlog=_BACKLOG
-            )
+            server = await loop.create_server(accept, **_where(address), ssl=tls, backlog=_BACKLOG)
         except OSError as error:
             raise cant_listen(address, error) from None
         self._servers.append(server)
+        self._sweeping = loop.create_task(self._sweep())
         port = server.sockets[0].getsockname()[1]
         if sys.platform == "linux" and not tls:
             self._grpcio.unix_socket = await self._listen_locally(port)
@@ -68,11 +69,23 @@ class GrpcFront:
             connection.announce_shutdown()
 
     async def stop(self) -> None:
+        if self._sweeping is not None:
+            self._sweeping.cancel()
         for server in self._servers:
             server.close()
+        await self._grpcio.stop()  # First, since its last replies go out through the connections.
         for connection in [*self.connections]:
             connection.shut_down()
-        await self._grpcio.stop()
+
+    async def _sweep(self) -> None:
+        """Each call may hold an unread reply. Adding them up at every reply would slow them all."""
+        limits = self.dispatch.limits
+        max_bytes = limits.max_queue_bytes + limits.max_message_bytes
+        while True:
+            await asyncio.sleep(_SWEEP_S)
+            for connection in [*self.connections]:
+                if not connection.closed and connection.engine.queued_body_size() > max_bytes:
+                    connection.cancel_unread()
 
     async def _listen_locally(self, port: int) -> pb.UnixSocket:
         """With a token of its own, which Resolve gives out. So the server's tokens guard it too."""
@@ -91,6 +104,14 @@ class GrpcFront:
             )
             self._servers.append(await listening)
         return offer
+
+
+def _where(address: Address) -> dict[str, Any]:
+    """For `create_server`. Its own socket for [::] would take no IPv4 clients, as grpcio's does."""
+    if ":" not in address.host or not socket.has_dualstack_ipv6():
+        return {"host": address.host, "port": address.port}
+    found = socket.getaddrinfo(address.host, address.port, socket.AF_INET6)[0][4]
+    return {"sock": socket.create_server(found, family=socket.AF_INET6, dualstack_ipv6=True)}
 
 
 class _Connection(http2.Connection):
@@ -129,7 +150,7 @@ class _Connection(http2.Connection):
             if path not in _PREDICTS and self._relays:
                 if self._backend is None or not self._backend.can_open():
                     self._backend = Backend(self._front.backend)
-                return Relayed(self._backend, self._name)
+                return Relayed(self._backend, self._peer, self._name)
             if path not in _PREDICTS:
                 raise FramingError("this socket takes only predicts", Status.UNIMPLEMENTED)
             token = fields.get(b"authorization", b"").decode(errors="replace")
@@ -137,6 +158,12 @@ class _Connection(http2.Connection):
             return _PREDICTS[path](self._peer, fields)
         except MotorpoolError as error:
             return Refusal(self._front.dispatch.refused(error))
+
+    def cancel_unread(self) -> None:
+        for call in self.streams.values():
+            if call.unsent_bytes():
+                call.reset()
+        self.flush()
 
     def shut_down(self) -> None:
         for call in [*self.streams.values()]:
