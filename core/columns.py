@@ -6,18 +6,18 @@ That costs far less than making arrays for each request and then concatenating t
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from .errors import InvalidInputError
 from .ids import EPISODE_ID
 from .rows import History, PredictRequest
-from .specs import Array
+from .specs import Array, Tensors
 
 MAX_BYTES = 2**16
 """Of a request that is packed. Above it, the copy costs more than packing saves."""
-_MAX_KEY_BYTES = 512
+_MAX_KEY_LENGTH = 512
 """Layouts are kept, so their keys must be small too."""
 
 _Key: TypeAlias = int | str | tuple[str]
@@ -55,29 +55,57 @@ class Layout:
         )
 
 
-class Packed(NamedTuple):
-    layout: Layout
-    columns: Sequence[bytes]
+Packed: TypeAlias = tuple[Layout, Sequence[bytes]]
+"""A request's layout, and its columns."""
 
 
 def pack(request: PredictRequest) -> Packed | None:
     """None for one that is large, has text or files, or whose columns don't line up."""
-    arrays: dict[Any, Array] = {_EPISODES: request.episodes, _STEPS: request.steps}
-    arrays.update(request.observations)
-    key_bytes = sum(map(len, request.observations))
+    arrays: list[tuple[Any, Array]] = [(_EPISODES, request.episodes), (_STEPS, request.steps)]
+    arrays += request.observations.items()
+    keys = "".join(request.observations)
     if request.seeds is not None:
-        arrays[_SEEDS] = request.seeds
+        arrays.append((_SEEDS, request.seeds))
     if request.played is not None:
-        arrays[_PLAYED] = request.played
+        arrays.append((_PLAYED, request.played))
     if (history := request.history) is not None:
-        arrays[_COUNTS], arrays[_PAST_STEPS] = history.counts, history.steps
-        arrays.update({(key,): values for key, values in history.observations.items()})
-        arrays[_PAST_PLAYED] = history.played
-        key_bytes += sum(map(len, history.observations))
-    if key_bytes > _MAX_KEY_BYTES:
+        arrays += [(_COUNTS, history.counts), (_PAST_STEPS, history.steps)]
+        arrays += [((key,), values) for key, values in history.observations.items()]
+        arrays.append((_PAST_PLAYED, history.played))
+        keys += "".join(history.observations)
+    if len(keys) > _MAX_KEY_LENGTH:
         return None
-    layout = _layout(*[(key, values.dtype, values.shape) for key, values in arrays.items()])
-    return layout and Packed(layout, [values.tobytes() for values in arrays.values()])
+    layout = _layout(*[(key, values.dtype, values.shape) for key, values in arrays])
+    return layout and (layout, [values.tobytes() for _, values in arrays])
+
+
+class EpisodeRows:
+    """Makes the one-row requests of an episode. While they keep their layout, it packs them without
+    making them.
+    """
+
+    def __init__(self, episode: Array, seed: Array | None) -> None:
+        self._episode, self._seed = episode, seed
+        self.id, self._last = episode.tobytes(), [] if seed is None else [seed.tobytes()]
+        self._form: list[_Column] = []
+        self._layout: Layout | None = None
+
+    def request(self, step: int, observations: Tensors) -> PredictRequest:
+        return PredictRequest(self._episode, np.array([step], np.int64), observations, self._seed)
+
+    def pack(self, step: int, observations: Tensors) -> Packed | None:
+        if self._layout is not None:
+            form: list[_Column] = []
+            columns = [self.id, step.to_bytes(8, "little")]
+            for key, values in observations.items():
+                form.append((key, values.dtype, values.shape))
+                columns.append(values.tobytes())
+            if form == self._form:
+                return self._layout, columns + self._last
+        packed = pack(self.request(step, observations))
+        self._form = [(key, values.dtype, values.shape) for key, values in observations.items()]
+        self._layout = packed and packed[0]
+        return packed
 
 
 @functools.lru_cache(maxsize=1024)

@@ -3,7 +3,7 @@ and the other with text keys.
 """
 
 import functools
-from collections.abc import Callable
+import threading
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,15 +45,11 @@ def unpack(data: bytes) -> dict[Any, Any]:
 
 
 def pack_openpi(message: Any) -> bytes:
-    return _pack(message, _openpi_array)
+    return _PACKERS.openpi(message)
 
 
 def pack_vla_eval(message: Any) -> bytes:
-    return _pack(message, _vla_eval_array)
-
-
-def _pack(message: Any, encode_array: Callable[[Any], Any]) -> bytes:
-    return msgpack.Packer(default=encode_array, buf_size=1024).pack(message)  # It grows as needed.
+    return _PACKERS.vla_eval(message)
 
 
 def _openpi_array(value: Any) -> dict[bytes, Any]:
@@ -68,6 +64,16 @@ def _vla_eval_array(value: Any) -> Any:
         return value.item()
     data, dtype = value.tobytes(), value.dtype.str
     return {"__ndarray__": True, "data": data, "dtype": dtype, "shape": value.shape}
+
+
+class _Packers(threading.local):
+    def __init__(self) -> None:
+        self.openpi, self.vla_eval = (
+            msgpack.Packer(default=encode).pack for encode in (_openpi_array, _vla_eval_array)
+        )
+
+
+_PACKERS = _Packers()
 
 
 def _revive(item: dict[Any, Any]) -> Any:

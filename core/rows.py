@@ -133,11 +133,13 @@ def concatenate(parts: Sequence[Tensors]) -> Tensors:
 
 
 def size_in_bytes(request: PredictRequest) -> int:
-    tensors = request.observations.values()
-    if request.history is not None:
-        tensors = [*tensors, *request.history.observations.values()]
+    past = 0 if request.history is None else tensor_bytes(request.history.observations)
+    return tensor_bytes(request.observations) + past
+
+
+def tensor_bytes(tensors: Tensors) -> int:
     size = 0
-    for values in tensors:
+    for values in tensors.values():
         if values.dtype.hasobject:
             size += sum(len(item) for item in values.flat if isinstance(item, bytes))
         else:

@@ -1,10 +1,11 @@
 """Requests that are alike, as one set of columns: decoded, checked and masked together."""
 
 from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.columns import Packed
+from ..core.columns import Layout
 from ..core.ids import EPISODE_ID
 from ..core.rows import Prediction, PredictRequest, Timing, Usage
 from ..core.specs import BYTES, Array
@@ -13,28 +14,40 @@ from .requests import Answers, Request
 _IMAGE_FILES = (b"\xff\xd8\xff", b"\x89PNG")
 
 
-def alike(requests: Sequence[Request]) -> list[list[tuple[Request, Packed | None]]]:
-    """Sorts them into those that have one binding, layout and front."""
+class Group(NamedTuple):
+    """Requests with one binding, layout and front, and their columns. A lone one needs neither."""
+
+    requests: list[Request]
+    layout: Layout | None = None
+    columns: Sequence[Sequence[bytes]] = ()
+
+    def part(self, rows: slice) -> "Group":
+        return Group(self.requests[rows], self.layout, self.columns[rows])
+
+
+def alike(requests: list[Request]) -> list[Group]:
     if len(requests) == 1:
-        return [[(requests[0], None)]]
-    groups: dict[Hashable, list[tuple[Request, Packed | None]]] = {}
+        return [Group(requests)]
+    groups: dict[Hashable, Any] = {}
     for request in requests:
-        packed = request.packed()
-        key = (request.binding, packed.layout, type(request)) if packed else request
-        groups.setdefault(key, []).append((request, packed))
+        if (packed := request.packed()) is None:
+            groups[request] = Group([request])
+            continue
+        group: Any = groups.get(key := (request.binding, packed[0], type(request)))
+        if group is None:
+            group = groups[key] = Group([], packed[0], [])
+        group.requests.append(request)
+        group.columns.append(packed[1])
     return [*groups.values()]
 
 
 class Batch:
-    def __init__(self, group: Sequence[tuple[Request, Packed | None]]) -> None:
+    def __init__(self, group: Group) -> None:
         """Raises MotorpoolError if any of them is malformed, or if two share an episode."""
-        self.requests = requests = [request for request, _ in group]
-        first, packed = group[0]
-        self.binding, matched = first.binding, first.binding.matched
-        if packed is None or len(group) == 1:
-            rows = first.rows()
-        else:
-            rows = packed.layout.merge([packed.columns for _, packed in group if packed])
+        requests, layout, columns = group
+        self.requests = requests
+        self.binding, matched = requests[0].binding, requests[0].binding.matched
+        rows = requests[0].rows() if layout is None else layout.merge(columns)
         self._episodes = rows.episodes
         self.rows: PredictRequest = matched.check(rows)
         if matched.spec.stateful:

@@ -5,20 +5,24 @@ There is no timer. A lone request runs at once, and whatever arrives meanwhile i
 
 import asyncio
 import time
-from collections.abc import Coroutine, Iterable, Sequence
+from collections.abc import Coroutine, Iterable
 from typing import Any
 
-from ..core.columns import Packed
 from ..core.errors import DeadlineExceededError, MotorpoolError
+from ..core.host.machine import usable_cpus
 from ..core.model import Result, as_error
 from ..core.rows import Prediction
-from .batch import Batch, alike
+from .batch import Batch, Group, alike
 from .intake import Intake
 from .ledger import Ledger, keys_of
 from .limits import Limits
 from .metrics import CANCELLED, OK, outcome_of
 from .models import Version
 from .requests import Answers, Request
+
+_POLL_S = 0.0003
+"""If a lone request came this soon after the last answer, the loop polls so long for the next. A
+core that has slept is slow to wake and has cold caches, which adds half to a small request."""
 
 
 class Loop:
@@ -27,6 +31,7 @@ class Loop:
         self.intake = Intake(limits, self._expire)
         self._tasks: dict[asyncio.Task[None], None] = {}
         self._num_running = 0
+        self._poll_s, self._poll_until = _POLL_S if usable_cpus() > 1 else 0.0, 0.0
         self._alone: dict[Request, asyncio.Task[None]] = {}
         """A model that doesn't fuse gets each request as it comes, in a task of its own."""
 
@@ -45,9 +50,14 @@ class Loop:
     async def _run(self) -> None:
         try:
             while requests := self.intake.take():
+                prompt = len(requests) == 1 and requests[0].arrived < self._poll_until
                 await self._pass(requests)
+                del requests
+                self._poll_until = time.monotonic() + self._poll_s
                 if self.intake.waiting:
                     await asyncio.sleep(0)  # A short pass doesn't yield, and sockets need reading.
+                while prompt and not self.intake.waiting and time.monotonic() < self._poll_until:  # noqa: ASYNC110
+                    await asyncio.sleep(0)
         finally:
             self._num_running -= 1
 
@@ -67,22 +77,22 @@ class Loop:
                         self._refuse(batch.requests[0], result)
                     else:  # The error may be one client's alone.
                         apart += [request for request in batch.requests if request.withdraw]
-                batches = self._merge([(request, None)] for request in apart) if apart else []
+                batches = self._merge(Group([request]) for request in apart) if apart else []
         except Exception as error:
             for request in requests:
                 self._refuse(request, as_error(error), took_state=True)
 
-    def _merge(self, groups: Iterable[Sequence[tuple[Request, Packed | None]]]) -> list[Batch]:
+    def _merge(self, groups: Iterable[Group]) -> list[Batch]:
         """A group that fails its checks is halved, until the requests at fault are alone."""
         batches: list[Batch] = []
         for group in groups:
             try:
                 batches.append(Batch(group))
             except MotorpoolError as error:
-                if (half := len(group) // 2) > 0:
-                    batches += self._merge([group[:half], group[half:]])
+                if (half := len(group.requests) // 2) > 0:
+                    batches += self._merge(map(group.part, (slice(half), slice(half, None))))
                 else:
-                    self._refuse(group[0][0], error)
+                    self._refuse(group.requests[0], error)
         return batches
 
     async def _predict(self, batches: list[Batch]) -> list[Result]:

@@ -98,8 +98,9 @@ class RemoteModel(RuntimeModel):
     ) -> list[Result]:
         timeout_ms = math.ceil(timeout_s * 1000)
         if len(requests) == 1 and (packed := pack(requests[0])):
-            template = request_template(packed.layout, len(route := route_id.encode()), timeout_ms)
-            parts, num_bytes = [template.write((route, *packed.columns))], 0
+            layout, columns = packed
+            template = request_template(layout, len(route := route_id.encode()), timeout_ms)
+            parts, num_bytes = [template.write((route, *columns))], 0
             encode: Encode = lambda memory: parts  # noqa: E731
         else:
             encode = partial(codec.encode_stream_message, route_id, requests, timeout_ms)

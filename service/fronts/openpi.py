@@ -97,6 +97,7 @@ class _Dialogue:
         """`begun` has the latest ids, of all the port's clients, that no reset has ended."""
         self._client, self._settings, self._begun = client, settings, begun
         self._just_reset = False
+        self._checked: ModelSpec | None = None
         self._behavior = settings.episodes == "behavior"
         self._id_key = {"roboarena": "session_id"}.get(marks := settings.episodes or "")
         self._id_is_required = marks.startswith("key:")
@@ -150,11 +151,12 @@ class _Dialogue:
     def _episode_of(self, message: Any) -> Episode | None:
         """None where the client plays whole chunks itself."""
         if self._settings.episodes is None:
-            spec = self._client.spec
-            try:
-                self._settings.check(spec)
-            except MotorpoolError as error:
-                raise self._client.refused(error) from None
+            if (spec := self._client.spec) is not self._checked:
+                try:
+                    self._settings.check(spec)
+                except MotorpoolError as error:
+                    raise self._client.refused(error) from None
+                self._checked = spec
             if not self._behavior:
                 return None
         key = self._id_of(message)

@@ -312,7 +312,7 @@ class PredictStream(_PredictCall):
         if len(parsed.requests) == len(requests) == 1 and len(message) <= 2 * MAX_BYTES:
             route_id, packed = parsed.requests[0].route_id.encode(), requests[0].packed()
             if route_id and packed:
-                self._template = request_template(packed.layout, len(route_id), parsed.timeout_ms)
+                self._template = request_template(packed[0], len(route_id), parsed.timeout_ms)
 
 
 class _Templated(Request):
@@ -322,10 +322,10 @@ class _Templated(Request):
         self, stream: PredictStream, template: RequestTemplate, columns: Sequence[bytes]
     ) -> None:
         super().__init__(columns[0], template.layout.num_bytes, template.timeout_s)
-        self.stream, self._packed = stream, Packed(template.layout, columns)
+        self.stream, self._packed = stream, (template.layout, columns)
 
     def rows(self) -> PredictRequest:
-        return self._packed.layout.merge([self._packed.columns])
+        return self._packed[0].merge([self._packed[1]])
 
     def packed(self) -> Packed:
         return self._packed

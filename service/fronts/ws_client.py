@@ -1,13 +1,14 @@
 """A WebSocket client's requests and episodes. Those wires have no ids, so the server keeps them."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ...adapters.playback.stepper import Stepper
+from ...core.columns import EpisodeRows, Packed
 from ...core.errors import (
     InvalidInputError,
     MotorpoolError,
@@ -15,12 +16,13 @@ from ...core.errors import (
 )
 from ...core.host.waiting import OnLoop
 from ...core.ids import new_episode_ids
-from ...core.model import RuntimeModel
+from ...core.model import Result, RuntimeModel
 from ...core.nesting import flatten, leaves_to_tensors, nest, renamed
 from ...core.packing import ImageFile, unpack
-from ...core.rows import Prediction, PredictRequest, RowFault
+from ...core.rows import Prediction, PredictRequest, tensor_bytes
 from ...core.specs import UNNAMED, Array, ModelSpec, Playback, Tensors, Terms
-from ..dispatch import Dispatch
+from ..dispatch import Dispatch, resolve
+from ..requests import Answers, Request
 from ..routes import Route
 
 _ONE = np.ones(1, bool)
@@ -36,7 +38,7 @@ class Client:
     ) -> None:
         self.dispatch, self._alias, self._renames, self._name = dispatch, alias, renames, name
         self._route: Route | None = None
-        self._unmarked: list[tuple[Array, int]] = []
+        self._unmarked: list[Episode] = []
         self.marks_episodes = True
 
     @property
@@ -86,25 +88,19 @@ class Client:
         except MotorpoolError as error:
             raise self.refused(error) from None
 
-    async def chunk(self, observation: Any, row: int = 0) -> Tensors:
+    def chunk(self, observation: Any, row: int = 0) -> Awaitable[Tensors]:
         """The whole chunk, from a policy that needs no episodes. `row` is for one of a batch."""
-        route = self.route()
-        observations = await self.read(observation, route.spec)
         while len(self._unmarked) <= row:
-            self._unmarked.append((new_episode_ids(1), 0))
-        # The step only counts requests, so that a sampling policy's noise differs at each.
-        episode, step = self._unmarked[row]
-        self._unmarked[row] = episode, step + 1
-        request = PredictRequest(episode, np.array([step]), observations)
-        actions, faults, *_ = await self.dispatch.predict(route.id, request, None, unmarked=True)
-        return _only_row(actions, faults)
+            # Their steps only count requests, so that a sampling policy's noise differs at each.
+            self._unmarked.append(Episode(self, None, None))
+        return self._unmarked[row].chunk(observation, self.spec)
 
     def begin(self, seed: int | None = None) -> "Episode":
         route = self.route()
         binding = self.dispatch.binding(route)
-        episode = Episode(self, binding.spec, seed, wants_history=binding.matched.wants_history)
-        try:  # Now, since its chunks will be played as this version's.
-            self.dispatch.ledger.begin(route, binding, episode.stepper.episodes.tolist())
+        episode = Episode(self, binding.matched, seed)
+        try:  # Now, since its observations will be read and its chunks played as this version's.
+            self.dispatch.ledger.begin(route, binding, episode.id.tolist())
         except MotorpoolError as error:
             raise self.refused(error) from None
         return episode
@@ -117,6 +113,7 @@ class Client:
         return self.dispatch.refused(error)
 
     async def close(self) -> None:
+        self._unmarked.clear()
         if self._route is not None:
             await self.dispatch.release(self._route.id)
 
@@ -132,26 +129,83 @@ class _Served(RuntimeModel):
     async def predict(self, request: PredictRequest) -> Prediction:
         return await self._client.dispatch.predict(self._client.route().id, request, None)
 
-    async def reset_adapter(self, episodes: Array) -> None:
-        await self._client.end(episodes)
-
 
 class Episode:
     """Its client asks at every step, and chunks are played here as the driver plays them."""
 
-    def __init__(
-        self, client: Client, spec: ModelSpec, seed: int | None, *, wants_history: bool
-    ) -> None:
-        self._client, self._spec = client, spec
-        model = _Served(client, spec, wants_history=wants_history)
-        self.stepper = Stepper(model, 1, Playback(), OnLoop())
-        self.stepper.start(_ONE, None if seed is None else np.array([seed], np.uint64))
+    def __init__(self, client: Client, matched: RuntimeModel | None, seed: int | None) -> None:
+        """With no `matched` model it isn't marked, and each chunk comes from the newest version."""
+        self._client, self._unmarked, self._stepper = client, matched is None, None
+        self._spec = spec = ModelSpec() if matched is None else matched.spec
+        self.id, self._step = new_episode_ids(1), 0
+        seeds = None if seed is None or not spec.seeded else np.array([seed], np.uint64)
+        self._rows = EpisodeRows(self.id, seeds)
+        if matched is not None and (spec.horizon > 1 or spec.ensemble is not None):
+            model = _Served(client, spec, wants_history=matched.wants_history)
+            self._stepper = Stepper(model, 1, Playback(), OnLoop())
+            self._stepper.start(_ONE, seeds)
+            self.id = self._stepper.episodes
 
     async def act(self, observation: Any) -> Tensors:
-        return _only_row(*await self.stepper.step(await self._client.read(observation, self._spec)))
+        if self._stepper is None:
+            actions = await self.chunk(observation, self._spec)
+        else:
+            observations = await self._client.read(observation, self._spec)
+            actions, faults = await self._stepper.step(observations)
+            if faults:
+                raise faults[0].error
+        return {key: values[0] for key, values in actions.items()}
+
+    async def chunk(self, observation: Any, spec: ModelSpec) -> Tensors:
+        client = self._client
+        observations = await client.read(observation, spec)
+        row = _Row(self._rows, self._step, observations)
+        client.dispatch.submit(client.route().id, row, unmarked=self._unmarked)
+        try:
+            chunk = await row.chunk
+        except BaseException:
+            row.cancel()
+            del row  # With the error's traceback, it would make a cycle.
+            raise
+        self._step += 1
+        return chunk
 
     async def end(self) -> None:
-        await self.stepper.close()
+        await self._client.end(self.id)
+
+
+class _Row(Request):
+    """These wires have no place for usage or timing, so it is answered with its chunk alone."""
+
+    def __init__(self, episode: EpisodeRows, step: int, observations: Tensors) -> None:
+        super().__init__(episode.id, tensor_bytes(observations), None)
+        self._episode, self._step, self._observations = episode, step, observations
+        self.chunk: asyncio.Future[Tensors] = asyncio.Future()
+
+    def rows(self) -> PredictRequest:
+        return self._episode.request(self._step, self._observations)
+
+    def packed(self) -> Packed | None:
+        return self._episode.pack(self._step, self._observations)
+
+    def answer(self, result: Result) -> None:
+        if self.chunk.done():
+            return
+        if isinstance(result, MotorpoolError):
+            self.chunk.set_exception(result)
+        elif result.faults:
+            self.chunk.set_exception(result.faults[0].error)
+        else:
+            self.chunk.set_result({key: values[0] for key, values in result.actions.items()})
+
+    @classmethod
+    def answer_all(cls, requests: "Sequence[tuple[int, Any]]", answers: Answers) -> None:
+        if answers.prediction.faults:
+            super().answer_all(requests, answers)
+            return
+        actions = answers.prediction.actions.items()
+        for index, row in requests:
+            resolve(row.chunk, {key: values[index] for key, values in actions})
 
 
 def needs_episodes(spec: ModelSpec) -> str | None:
@@ -168,12 +222,6 @@ def needs_episodes(spec: ModelSpec) -> str | None:
 def _objection(marks_episodes: bool, spec: ModelSpec) -> str | None:
     why = None if marks_episodes else needs_episodes(spec)
     return why and f"it marks no episodes, and the new version needs them: {why}"
-
-
-def _only_row(actions: Tensors, faults: Sequence[RowFault]) -> Tensors:
-    if faults:
-        raise faults[0].error
-    return {key: values[0] for key, values in actions.items()}
 
 
 def named(name: str, actions: Tensors) -> dict[str, Any]:

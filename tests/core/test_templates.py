@@ -62,11 +62,11 @@ def test_a_request_is_written_read_and_merged_as_protobuf_and_numpy_would(seed):
     rng = random.Random(seed)
     requests = [request_like(seed, rng) for _ in range(3)]
     packed = [*map(pack, requests)]
-    (layout,) = {one.layout for one in packed}
-    assert encoded(layout.merge([one.columns for one in packed])) == encoded(merge(requests))
+    (layout,) = {layout for layout, _ in packed}
+    assert encoded(layout.merge([columns for _, columns in packed])) == encoded(merge(requests))
 
     template, data = request_template(layout, 5, 300), encoded(requests[0])
-    assert template.write((b"route", *packed[0].columns)) == data
+    assert template.write((b"route", *packed[0][1])) == data
     for other in (mutated(data, rng) for _ in range(100)):
         if (blanks := template.read(other)) is not None and blanks[0].isascii():
             assert encoded(layout.merge([blanks[1:]]), blanks[0].decode()) == other
@@ -79,7 +79,7 @@ def test_a_request_cant_claim_the_history_rows_of_another():
         return pack(PredictRequest(np.zeros(1, EPISODE_ID), np.array([2]), {}, history=history))
 
     with pytest.raises(InvalidInputError):
-        claiming(3).layout.merge([claiming(3).columns, claiming(1).columns])
+        claiming(3)[0].merge([claiming(3)[1], claiming(1)[1]])
 
 
 @pytest.mark.parametrize("seed", range(60))
