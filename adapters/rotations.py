@@ -10,9 +10,6 @@ from scipy.spatial.transform import Rotation
 from ..core.errors import InvalidInputError, listed
 from ..core.specs import Array
 
-_SCALAR_LAST = np.array([1, 2, 3, 0])
-"""SciPy's `scalar_first` does this too, at ten times the cost."""
-
 
 @dataclass(frozen=True)
 class Format:
@@ -41,11 +38,17 @@ def _unwrapped_axis_angle(rotation: Rotation) -> Array:
     return quaternion[:, :3] * (2 * np.arctan2(sine, quaternion[:, 3:]) / np.maximum(sine, 1e-300))
 
 
+def _gravity(xyzw: Array) -> Array:
+    """Legged robots need it at every step, and SciPy's checks would cost half of their adapters."""
+    x, y, z, w = _unit(xyzw).T
+    return np.array([w * y - x * z, -(w * x + y * z), x * x + y * y - 0.5]).T * 2
+
+
 _FORMATS = {
     "quat_xyzw": Format(4, lambda q: Rotation.from_quat(_unit(q)), lambda r: r.as_quat(True)),
     "quat_wxyz": Format(
         4,
-        lambda q: Rotation.from_quat(_unit(q).take(_SCALAR_LAST, 1)),
+        lambda q: Rotation.from_quat(_unit(q), scalar_first=True),
         lambda r: r.as_quat(True, scalar_first=True),
     ),
     "axis_angle": Format(3, Rotation.from_rotvec, Rotation.as_rotvec),
@@ -89,4 +92,7 @@ def converter(source: str, target: str) -> tuple[int, int, Callable[[Array], Arr
         # Only the order changes: a policy can tell q from -q.
         order = [source[-4:].index(axis) for axis in target[-4:]]
         return 4, 4, lambda quaternions: quaternions[:, order]
+    if source.startswith("quat") and target == "gravity":
+        order = np.array([source[-4:].index(axis) for axis in "xyzw"])
+        return 4, 3, lambda quaternions: _gravity(quaternions.take(order, 1).astype(np.float64))
     return before.size, after.size, lambda values: after.write(read(values.astype(np.float64)))

@@ -13,6 +13,7 @@ from .rows import History, PredictRequest, RowFault, any_in_row
 from .specs import BYTES, UNNAMED, Array, ModelSpec, Tensors, TensorSpec, describe, describe_all
 
 _INT64, _UINT64 = np.dtype(np.int64), np.dtype(np.uint64)
+_FLOAT32 = np.dtype(np.float32)
 _MANY_EPISODES = 128
 _FLOAT32_MAX = np.array([np.finfo(np.float32).max])  # An array, so that float16 is widened to it.
 
@@ -45,9 +46,9 @@ def check_request(request: PredictRequest, spec: ModelSpec) -> PredictRequest:
 
 
 def check_observations(
-    given: Tensors, spec: ModelSpec, num_rows: int, *, history: bool = False
+    given: Tensors, spec: ModelSpec, num_rows: int, *, history: bool = False, widen: bool = True
 ) -> Tensors:
-    """The keys that the model reads, in its types."""
+    """The keys that the model reads, in its types. Without `widen`, float32 may stay so."""
     if spec.observations is None:
         for key, values in given.items():
             _check_rows(key, values, num_rows)
@@ -72,10 +73,10 @@ def check_observations(
         if values.shape != (num_rows, *tensor.shape):
             values = _convert(key, values, tensor, num_rows)
         elif values.dtype != tensor.dtype:
-            floats = values.dtype.kind == tensor.dtype.kind == "f"
-            values = (
-                values.astype(tensor.dtype) if floats else _convert(key, values, tensor, num_rows)
-            )
+            if not values.dtype.kind == tensor.dtype.kind == "f":
+                values = _convert(key, values, tensor, num_rows)
+            elif widen or values.dtype is not _FLOAT32 or tensor.dtype.itemsize < 4:
+                values = values.astype(tensor.dtype)
         checked[key] = values
     return checked
 

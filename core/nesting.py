@@ -73,6 +73,8 @@ def to_tensors(observation: Any, spec: ModelSpec, *, add_row_axis: bool) -> Tens
     if type(observation) is np.ndarray and observation.dtype.kind in "biuf":
         return {UNNAMED: observation[None] if add_row_axis else observation}
     read = spec.observations
+    if type(observation) is dict and read is not None and observation.keys() == read.keys():
+        return {k: to_array(k, v, add_row_axis=add_row_axis) for k, v in observation.items()}
     # A bare tuple is one vector, unless the model reads its items by position.
     whole = isinstance(observation, tuple) and spec.sole_key and not spec.sole_key[0].isdigit()
     leaves = flatten(observation, leaves=[UNNAMED] if whole else read or ())

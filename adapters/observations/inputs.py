@@ -104,9 +104,19 @@ class InputAdapter:
         (first, *others), remembers = features, self.history_bytes > 0
         self.lone_camera = None if others or whole or remembers else first.camera
         self.row_bytes = math.prod(self._shape) * self._dtype.itemsize
+        self._order = None
+        kinds = {(part.history, part.stride, part.start, part.order) for part in parts}
+        if others and parts[0].history > 1 and len(kinds) == 1 and not any(p.image for p in parts):
+            # One window over all the parts costs far less than one for each.
+            self._pieces = [
+                _Piece(_joined(features, Input(), sources, where), parts[0], target, where)
+            ]
+            self._order = _part_by_part([feature.size for feature in features], parts[0].history)
 
     def __call__(self, batch: Gathered) -> Array:
         values = [piece(batch) for piece in self._pieces]
+        if self._order is not None:
+            return values[0].take(self._order, 1).reshape(-1, *self._shape)
         if self._stacked:
             return self._stack(values[0] if len(values) == 1 else np.concatenate(values, axis=1))
         if len(values) == 1:
@@ -144,6 +154,12 @@ class InputAdapter:
                     f"{where}: history comes first, step by step, but the model takes "
                     f"{list(self._shape)}, whose first axis isn't {history} steps"
                 )
+
+
+def _part_by_part(sizes: list[int], history: int) -> Array:
+    """Reorders a window of whole steps so that each part's history is together."""
+    places = np.arange(history * sum(sizes)).reshape(history, -1)
+    return np.concatenate([own.ravel() for own in np.split(places, np.cumsum(sizes)[:-1], axis=1)])
 
 
 def _with_sizes(

@@ -83,7 +83,9 @@ class Stepper:
 
         Both observations and actions have an entry for every lane. If this raises, none advanced.
         """
-        observations = check_observations(observations, self._model.spec, len(self.steps))
+        # The model widens floats itself, after the wire. Those kept for history must have one type.
+        spec, widen = self._model.spec, self._history is not None
+        observations = check_observations(observations, spec, len(self.steps), widen=widen)
         if self._replay is not None:
             return await self._step_from_chunks(self._replay, observations)
         request = PredictRequest(self.episodes, self.steps, observations, self._seeds)
