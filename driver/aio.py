@@ -98,16 +98,11 @@ class _Running:
             state = "has ended" if self._closed else "is still waiting for its last action"
             raise InvalidInputError(f"this episode {state}")
 
-    async def _step(self, observation: Any, *, one: bool) -> tuple[Tensors, Sequence[RowFault]]:
+    def _begin_step(self, observation: Any, *, one: bool) -> Tensors:
         self._check_free()
+        tensors = to_tensors(observation, self._spec, add_row_axis=one)
         self._busy = True
-        try:
-            actions, faults = await self._stepper.step(
-                to_tensors(observation, self._spec, add_row_axis=one)
-            )
-        finally:
-            self._busy = False
-        return actions, faults
+        return tensors
 
 
 class AsyncEpisode(_Running):
@@ -119,7 +114,11 @@ class AsyncEpisode(_Running):
 
     async def act(self, observation: Any) -> Any:
         """The action for this step. If it raises, the episode is still at this step."""
-        actions, faults = await self._step(observation, one=True)
+        tensors = self._begin_step(observation, one=True)
+        try:
+            actions, faults = await self._stepper.step(tensors)
+        finally:
+            self._busy = False
         if faults:
             raise faults[0].error
         return self._assemble({key: values[0] for key, values in actions.items()})
@@ -132,7 +131,11 @@ class AsyncLanes(_Running):
         """An action for each lane. Raises LaneError if only some failed; on any other error, no
         lane has advanced.
         """
-        actions, faults = await self._step(observations, one=False)
+        tensors = self._begin_step(observations, one=False)
+        try:
+            actions, faults = await self._stepper.step(tensors)
+        finally:
+            self._busy = False
         if faults:
             others = self._assemble(actions) if actions else None
             raise LaneError(others, faults, len(self._stepper.steps))

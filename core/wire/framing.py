@@ -83,7 +83,7 @@ class MessageReader:
 
     def __bool__(self) -> bool:
         """Whether it holds any bytes."""
-        return bool(self._buffer) or self._large is not None
+        return bool(self._buffer or self.expected_bytes)
 
     def hold(self, data: bytes) -> None:
         """Takes bytes for a later `read`. No message may be on its way."""

@@ -4,7 +4,7 @@ import functools
 import io
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import IO
 
@@ -24,8 +24,8 @@ _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 
 
 async def compressed(
-    requests: Sequence[PredictRequest], spec: ModelSpec, file_format: str, waiter: Waiter
-) -> list[PredictRequest]:
+    request: PredictRequest, spec: ModelSpec, file_format: str, waiter: Waiter
+) -> PredictRequest:
     """The same, with files for the raw images. Those of all rows and cameras share all cores."""
     encodings: list[Callable[[], None]] = []
     sizes: list[int] = []
@@ -44,18 +44,16 @@ async def compressed(
                     sizes.append(image.nbytes)
         return converted
 
-    def converted(request: PredictRequest) -> PredictRequest:
-        history = request.history
-        history = history and replace(history, observations=with_files(history.observations))
-        return replace(request, observations=with_files(request.observations), history=history)
-
-    results, small = [*map(converted, requests)], _SMALL_BYTES[file_format]
+    history = request.history
+    history = history and replace(history, observations=with_files(history.observations))
+    request = replace(request, observations=with_files(request.observations), history=history)
+    small = _SMALL_BYTES[file_format]
     work = functools.partial(run_all, encodings, spread=max(sizes, default=0) > small)
     if sum(sizes) > small:
         await waiter.compute(work)
     else:
         work()
-    return results
+    return request
 
 
 def _fits_a_file(images: Array, tensor: TensorSpec) -> bool:

@@ -99,7 +99,7 @@ class Link:
                 for name, shares in ((offer.name, False), (offer.shared_name, True))
             )
 
-    async def exchange(self, encode: Encode, num_bytes: int, timeout_s: float) -> Buffer:
+    async def exchange(self, message: bytes | Encode, num_bytes: int, timeout_s: float) -> Buffer:
         """The reply to one message on a predict stream. `num_bytes` is the size of its arrays."""
         deadline = time.monotonic() + timeout_s
         while True:
@@ -118,9 +118,12 @@ class Link:
                     channel.dial(call)
                     while pool.target.shares_memory and not (channel.memory or call.ended):
                         await channel.wait(call)
-                if (memory := channel.memory) is not None:
-                    memory.rewind()
-                call.send(encode(memory))
+                if isinstance(message, bytes):
+                    call.write(framing.framed(message))
+                else:
+                    if channel.memory is not None:
+                        channel.memory.rewind()
+                    call.send(message(channel.memory))
                 while not (call.replies or call.ended):
                     await channel.wait(call)
                 reply = call.replies.popleft() if call.replies else None

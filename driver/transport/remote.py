@@ -10,9 +10,15 @@ from functools import partial
 from typing import Self
 
 from ...core.columns import MAX_BYTES, pack
-from ...core.errors import MotorpoolError, OverloadedError, RouteLostError, UnreachableError
+from ...core.errors import (
+    BrokenReplyError,
+    MotorpoolError,
+    OverloadedError,
+    RouteLostError,
+    UnreachableError,
+)
 from ...core.host.waiting import Waiter
-from ...core.model import Result, RuntimeModel, unwrap
+from ...core.model import RuntimeModel, unwrap
 from ...core.rows import Prediction, PredictRequest, size_in_bytes
 from ...core.specs import Array, Terms
 from ...core.wire import codec, spec_codec
@@ -61,22 +67,25 @@ class RemoteModel(RuntimeModel):
         return model
 
     async def predict(self, request: PredictRequest) -> Prediction:
-        (result,) = await self.predict_group([request])
-        return unwrap(result)
-
-    async def predict_group(self, requests: Sequence[PredictRequest]) -> list[Result]:
-        if self._endpoint.compress is not None:
-            requests = await compressed(requests, self.spec, self._endpoint.compress, self._waiter)
-        start, route_id = time.monotonic(), self._route_id
-        results = await self._send(route_id, requests, self._endpoint.timeout_s)
-        for result in results:
-            if not isinstance(result, Prediction):
-                deadline = start + self._endpoint.timeout_s
-                results = await self._retry(route_id, requests, results, deadline)
+        """It sends again what may yet succeed. A repeated step isn't taken twice."""
+        if (compress := self._endpoint.compress) is not None:
+            request = await compressed(request, self.spec, compress, self._waiter)
+        timeout_s, start, retries = self._endpoint.timeout_s, time.monotonic(), None
+        while True:
+            route_id = self._route_id
+            try:
+                if self._released:
+                    raise RouteLostError("the connection is closed")
+                message, num_bytes = self._encode(route_id, request, timeout_s)
+                prediction = self._decode(await self._link.exchange(message, num_bytes, timeout_s))
                 break
-        if self.spec.awaits_probe and any(isinstance(result, Prediction) for result in results):
+            except (OverloadedError, RouteLostError, UnreachableError) as error:
+                retries = retries or _Retries(start + timeout_s, self._endpoint.reconnect_s)
+                timeout_s = await self._recover(error, route_id, retries)
+        self._versions = prediction.versions
+        if self.spec.awaits_probe:
             await self._learn_verdict()
-        return results
+        return prediction
 
     async def reset_adapter(self, episodes: Array) -> None:
         if not self._released:
@@ -93,80 +102,43 @@ class RemoteModel(RuntimeModel):
         finally:
             self._link.close()
 
-    async def _send(
-        self, route_id: str, requests: Sequence[PredictRequest], timeout_s: float
-    ) -> list[Result]:
+    def _encode(
+        self, route_id: str, request: PredictRequest, timeout_s: float
+    ) -> tuple[bytes | Encode, int]:
+        """The message, or what makes a large one; and the size of a large one's arrays."""
         timeout_ms = math.ceil(timeout_s * 1000)
-        if len(requests) == 1 and (packed := pack(requests[0])):
-            layout, columns = packed
-            template = request_template(layout, len(route := route_id.encode()), timeout_ms)
-            parts, num_bytes = [template.write((route, *columns))], 0
-            encode: Encode = lambda memory: parts  # noqa: E731
-        else:
-            encode = partial(codec.encode_stream_message, route_id, requests, timeout_ms)
-            num_bytes = sum(map(size_in_bytes, requests))
-        try:
-            if self._released:
-                raise RouteLostError("the connection is closed")
-            data = await self._link.exchange(encode, num_bytes, timeout_s)
-            if (known := self._reply_templates.get(len(data))) and (one := known.prediction(data)):
-                self._versions = one.versions
-                return [one]
-            return self._decode(data)
-        except MotorpoolError as error:
-            return [error] * len(requests)
+        if (packed := pack(request)) is None:
+            encode = partial(codec.encode_stream_message, route_id, [request], timeout_ms)
+            return encode, size_in_bytes(request)
+        template = request_template(packed[0], len(route := route_id.encode()), timeout_ms)
+        return template.write((route, *packed[1])), 0
 
-    def _decode(self, data: Buffer) -> list[Result]:
-        """With protobuf. It also makes the template for the next such reply."""
-        results = codec.decode_results(data)
-        for one in results:
-            if isinstance(one, Prediction):
-                self._versions = one.versions
-                self._earlier_versions.update(one.versions)
-        match results:
-            case [Prediction(actions, (), timing, usage, [version])] if len(data) < 2 * MAX_BYTES:
-                if len(self._reply_templates) >= _MAX_REPLY_TEMPLATES:
-                    self._reply_templates.clear()
-                template = reply_template(actions, usage, version, timing.batch_rows)
-                self._reply_templates[len(data)] = template
-            case _:
-                pass
-        return results
+    def _decode(self, data: Buffer) -> Prediction:
+        if (known := self._reply_templates.get(len(data))) and (one := known.prediction(data)):
+            return one
+        if len(results := codec.decode_results(data)) != 1:
+            raise BrokenReplyError(f"the server gave {len(results)} results for one request")
+        actions, faults, timing, usage, versions = prediction = unwrap(results.pop())
+        self._earlier_versions.update(versions)
+        if not faults and len(versions) == 1 and len(data) < 2 * MAX_BYTES:
+            if len(self._reply_templates) >= _MAX_REPLY_TEMPLATES:
+                self._reply_templates.clear()
+            template = reply_template(actions, usage, versions[0], timing.batch_rows)
+            self._reply_templates[len(data)] = template
+        return prediction
 
-    async def _retry(
-        self,
-        route_id: str,
-        requests: Sequence[PredictRequest],
-        results: list[Result],
-        deadline: float,
-    ) -> list[Result]:
-        """Sends again what may yet succeed. A repeated step isn't taken twice."""
-        retried = OverloadedError | RouteLostError | UnreachableError
-        reachable_at = time.monotonic()
-        while not self._released:
-            again = [i for i, result in enumerate(results) if isinstance(result, retried)]
-            errors = [results[i] for i in again]
-            if not any(isinstance(error, UnreachableError) for error in errors):
-                reachable_at = time.monotonic()
-            pause_s = max(map(_pause_s, errors), default=math.inf)
-            if time.monotonic() + pause_s > min(
-                deadline, reachable_at + pause_s + self._endpoint.reconnect_s
-            ):
-                break
+    async def _recover(self, error: MotorpoolError, route_id: str, retries: "_Retries") -> float:
+        """Waits, and resolves again if the route was lost. Returns the time that is left."""
+        lost = isinstance(error, RouteLostError)
+        while not self._released and (pause_s := retries.pause_s(error)) is not None:
             await self._waiter.sleep(pause_s)
-            remaining_s = max(deadline - time.monotonic(), 0.001)
             try:
-                if any(isinstance(error, RouteLostError) for error in errors):
-                    await self._resolve_again(route_id, remaining_s)
-                route_id = self._route_id
-                fresh = await self._send(route_id, [requests[i] for i in again], remaining_s)
-            except MotorpoolError as error:
-                if isinstance(error, RouteLostError):
-                    return [error if i in again else result for i, result in enumerate(results)]
-                fresh = [error] * len(again)
-            for i, result in zip(again, fresh, strict=True):
-                results[i] = result
-        return results
+                if lost:
+                    await self._resolve_again(route_id, retries.left_s())
+                return retries.left_s()
+            except (OverloadedError, UnreachableError) as again:
+                error = again
+        raise error
 
     async def _learn_verdict(self) -> None:
         """Takes what the server's probe found into the spec. After a failure it is asked again."""
@@ -233,8 +205,23 @@ class RemoteModel(RuntimeModel):
             log.info("the route is left to expire: %s", error)
 
 
-def _pause_s(error: Result) -> float:
-    if isinstance(error, OverloadedError):
-        # With jitter, so that clients refused together don't return together.
-        return max(error.retry_after_ms, 1) / 1000 * random.uniform(1, 1.5)
-    return _RECONNECT_PAUSE_S if isinstance(error, UnreachableError) else 0.001
+class _Retries:
+    """Decides whether one predict is tried again, and when."""
+
+    def __init__(self, deadline: float, reconnect_s: float) -> None:
+        self._deadline, self._reconnect_s = deadline, reconnect_s
+        self._reached_at = time.monotonic()
+
+    def left_s(self) -> float:
+        return max(self._deadline - time.monotonic(), 0.001)
+
+    def pause_s(self, error: MotorpoolError) -> float | None:
+        """None once there is no time for another try."""
+        now, pause_s = time.monotonic(), _RECONNECT_PAUSE_S
+        if not isinstance(error, UnreachableError):
+            self._reached_at, pause_s = now, 0.001
+        if isinstance(error, OverloadedError):
+            # With jitter, so that clients refused together don't return together.
+            pause_s = max(error.retry_after_ms, 1) / 1000 * random.uniform(1, 1.5)
+        given_up = now > self._reached_at + self._reconnect_s or now + pause_s > self._deadline
+        return None if given_up else pause_s

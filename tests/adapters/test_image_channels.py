@@ -153,7 +153,7 @@ async def test_the_client_compresses_what_a_file_can_hold(tmp_path, count, layou
     raw = laid_out(SMALL[..., :count], layout)
     policy = echoing(tmp_path, camera(f'layout = "{layout}"'), 6, 8, count)
     request = PredictRequest(new_episode_ids(1), np.zeros(1, np.int64), {"camera": raw[None]})
-    (sent,) = await compression.compressed([request], policy.spec, file_format, OnLoop())
+    sent = await compression.compressed(request, policy.spec, file_format, OnLoop())
     (image,) = sent.observations["camera"]
     if count > 4:
         np.testing.assert_array_equal(image, raw)

@@ -149,7 +149,7 @@ def jpeg(pixels):
 
 async def compressed(images, order="hwc_rgb", waiter=None):
     spec = ModelSpec(observations={"c": TensorSpec(images.shape[1:], images.dtype, image=order)})
-    (sent,) = await compression.compressed([request(c=images)], spec, "jpeg", waiter or OnLoop())
+    sent = await compression.compressed(request(c=images), spec, "jpeg", waiter or OnLoop())
     return sent.observations["c"].tolist()
 
 
