@@ -27,6 +27,7 @@ LIMIT = Side(
     "in_process",
     [{"threads": CPUS}, {"intra_op": CPUS}],
 )
+BARE_TCP = Side("the same behind a bare socket", "bare_tcp", "bare_tcp", LIMIT.settings)
 _THREADS = [{}, {"threads": CPUS}]
 PEERS = [
     Side("RLMesh", "rlmesh", "rlmesh", _THREADS),
@@ -54,10 +55,13 @@ def run() -> Iterator[Results | Figure]:
         as_released = dataclasses.replace(load, model=models.as_released(model))
         peers = [dataclasses.replace(peer, load=as_released) for peer in PEERS]
         yield (
-            results := contest(f"{models.LANES:,} lanes on {name}", [*ours, LIMIT, *peers], load)
+            results := contest(
+                f"{models.LANES:,} lanes on {name}", [*ours, LIMIT, BARE_TCP, *peers], load
+            )
         )
         yield from results.compare(ours, peers, at_least=4)
         yield from results.compare(ours, [LIMIT], at_least=of_limit, judged=tcp)
+        yield from results.compare([BARE_TCP], [LIMIT])
 
 
 def _without_a_batch_axis() -> Iterator[Figure]:

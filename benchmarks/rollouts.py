@@ -16,6 +16,7 @@ WORKERS, LANES = 2, 128
 
 _SPREAD = {"processes": WORKERS}
 LIMIT = Side("plain loops, model in process", None, "in_process", [_SPREAD])
+BARE_TCP = Side("plain loops, model behind a bare socket", "bare_tcp", "bare_tcp", [_SPREAD])
 LOCAL = Side("motorpool (local file)", None, "ours")
 OPENPI = Side("openpi, batched by hand", "openpi", "openpi", [_SPREAD | {"uvloop": True}])
 RLMESH = Side("RLMesh, its own vector loop", None, "rlmesh_vector", [_SPREAD])
@@ -39,10 +40,12 @@ def run() -> Iterator[Results | Figure]:
         return turn
 
     served = _, tcp = field.motorpool()
-    sides = [LIMIT, *served, LOCAL, OPENPI, RLMESH, RLMESH_BY_HAND]
+    sides = [LIMIT, BARE_TCP, *served, LOCAL, OPENPI, RLMESH, RLMESH_BY_HAND]
     yield (results := contest(f"a rollout of {LANES} lanes", sides, load, take_turn=checked))
     yield from results.compare(served, [RLMESH])
     yield from results.compare(served, [RLMESH_BY_HAND])
     yield from results.compare(served, [OPENPI], at_least=1)
     yield from results.compare(served, [LIMIT], at_least=0.85, judged=tcp)
+    yield from results.compare([BARE_TCP], [LIMIT])
+    yield from results.compare([tcp], [BARE_TCP])
     yield from results.compare([LOCAL], [LIMIT], at_least=0.9)

@@ -20,9 +20,8 @@ from .metrics import CANCELLED, OK, outcome_of
 from .models import Version
 from .requests import Answers, Request
 
-_POLL_S = 0.0003
-"""If a lone request came this soon after the last answer, the loop polls so long for the next. A
-core that has slept is slow to wake and has cold caches, which adds half to a small request."""
+_PROMPT_S = 0.0003
+"""A lone request is prompt if it comes this soon after the last answer."""
 
 
 class Loop:
@@ -31,7 +30,8 @@ class Loop:
         self.intake = Intake(limits, self._expire)
         self._tasks: dict[asyncio.Task[None], None] = {}
         self._num_running = 0
-        self._poll_s, self._poll_until = _POLL_S if usable_cpus() > 1 else 0.0, 0.0
+        self._prompt_s = _PROMPT_S if usable_cpus() > 1 else 0.0
+        self._prompt_until, self._num_prompt = 0.0, 0
         self._alone: dict[Request, asyncio.Task[None]] = {}
         """A model that doesn't fuse gets each request as it comes, in a task of its own."""
 
@@ -50,16 +50,24 @@ class Loop:
     async def _run(self) -> None:
         try:
             while requests := self.intake.take():
-                prompt = len(requests) == 1 and requests[0].arrived < self._poll_until
+                prompt = len(requests) == 1 and requests[0].arrived < self._prompt_until
+                self._num_prompt = self._num_prompt + 1 if prompt else 0
                 await self._pass(requests)
                 del requests
-                self._poll_until = time.monotonic() + self._poll_s
+                self._prompt_until = time.monotonic() + self._prompt_s
                 if self.intake.waiting:
                     await asyncio.sleep(0)  # A short pass doesn't yield, and sockets need reading.
-                while prompt and not self.intake.waiting and time.monotonic() < self._poll_until:  # noqa: ASYNC110
+                while self._expects_another():  # noqa: ASYNC110
                     await asyncio.sleep(0)
         finally:
             self._num_running -= 1
+
+    def _expects_another(self) -> bool:
+        """After a few prompt requests, the loop polls for the next. A core that has slept is slow
+        to wake and has cold caches, which adds a third to a small request.
+        """
+        waits = self._num_prompt > 2 and not self.intake.waiting
+        return waits and time.monotonic() < self._prompt_until
 
     async def _pass(self, requests: list[Request]) -> None:
         try:

@@ -278,7 +278,7 @@ class Connection(asyncio.Protocol):
 
 def _next_piece(parts: deque[memoryview]) -> bytes:
     taken: list[memoryview] = []
-    room = _WRITE_BYTES
+    room = _WRITE_BYTES - 1024  # Its HTTP/2 frames' heads go in the same write.
     while parts and room:
         if len(part := parts.popleft()) > room:
             parts.appendleft(part[room:])
