@@ -1,4 +1,4 @@
-"""Small requests as plain bytes. Those with one layout merge by joining them, column by column.
+"""Requests as plain bytes. Those with one layout merge by joining them, column by column.
 
 That costs far less than making arrays for each request and then concatenating those.
 """
@@ -15,7 +15,7 @@ from .ids import EPISODE_ID
 from .rows import History, PredictRequest
 from .specs import Array, Tensors
 
-MAX_BYTES = 2**16
+MAX_BYTES = 2**21
 """Of a request that is packed. Above it, the copy costs more than packing saves."""
 _MAX_KEY_LENGTH = 512
 """Layouts are kept, so their keys must be small too."""
@@ -59,7 +59,7 @@ Packed: TypeAlias = tuple[Layout, Sequence[bytes]]
 """A request's layout, and its columns."""
 
 
-def pack(request: PredictRequest) -> Packed | None:
+def pack(request: PredictRequest, max_bytes: int = MAX_BYTES) -> Packed | None:
     """None for one that is large, has text or files, or whose columns don't line up."""
     arrays: list[tuple[Any, Array]] = [(_EPISODES, request.episodes), (_STEPS, request.steps)]
     arrays += request.observations.items()
@@ -76,7 +76,9 @@ def pack(request: PredictRequest) -> Packed | None:
     if len(keys) > _MAX_KEY_LENGTH:
         return None
     layout = _layout(*[(key, values.dtype, values.shape) for key, values in arrays])
-    return layout and (layout, [values.tobytes() for _, values in arrays])
+    if layout is None or layout.num_bytes > max_bytes:
+        return None
+    return layout, [values.tobytes() for _, values in arrays]
 
 
 class EpisodeRows:
@@ -121,4 +123,4 @@ def _layout(*columns: _Column) -> Layout | None:
         elif dtype.kind not in "biuf":
             return None
     layout = Layout(columns)
-    return layout if all(layout.sizes) and layout.num_bytes <= MAX_BYTES else None
+    return layout if all(layout.sizes) else None

@@ -1,5 +1,6 @@
 """The schema of policy.toml. docs/bundles.md says what each key does."""
 
+import functools
 import json
 import tomllib
 from math import inf
@@ -22,13 +23,15 @@ Index: TypeAlias = Annotated[int, Meta(ge=0, le=2**24)]
 Span: TypeAlias = Annotated[int, Meta(ge=1, le=1024)]
 Pixels: TypeAlias = Annotated[int, Meta(ge=0, le=8192)]
 
+_fields = functools.cache(msgspec.structs.fields)  # It evaluates the annotations at each call.
+
 
 class Table(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def given(self, *names: str) -> list[str]:
         """The keys, of these or of all, that aren't at their defaults, as the file spells them."""
         return [
             info.encode_name
-            for info in msgspec.structs.fields(self)
+            for info in _fields(type(self))
             if (info.name in names or not names) and getattr(self, info.name) != info.default
         ]
 

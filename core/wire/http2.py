@@ -39,6 +39,10 @@ _CONFIGURATION = ngh2.Configuration(
     stream_reset_rate_limit=(2 * MAX_STREAMS, 2000),
 )
 
+# Until it has freed one large block, glibc's malloc gives each message's buffers back to the
+# kernel. Faulting them in again is a third of a client's time for 1,000 lanes. See mallopt(3).
+bytes(2**23)
+
 
 class Stream:
     """Subclasses override the `on_` methods. Nothing is sent until the connection is flushed, and

@@ -1,4 +1,4 @@
-"""Small predict messages, read and written without protobuf.
+"""Predict messages of numbers, read and written without protobuf.
 
 A robot's messages differ from step to step only in the values that they carry. So protobuf writes
 one such message twice, with different values, and the bytes that both have are the template. A
@@ -37,6 +37,7 @@ class Template:
             for place, part in enumerate(self._parts)
         ]
         self._struct = struct.Struct("<" + "".join(formats))
+        self._parts[1::2] = [b""] * (len(formats) // 2)
 
     def read(self, data: bytes | memoryview) -> tuple[Any, ...] | None:
         """What is in each blank, or None for a message of another form."""

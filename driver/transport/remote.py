@@ -23,6 +23,7 @@ from ...core.rows import Prediction, PredictRequest, size_in_bytes
 from ...core.specs import Array, Terms
 from ...core.wire import codec, spec_codec
 from ...core.wire.fields import Buffer
+from ...core.wire.shared import MIN_REQUEST_BYTES
 from ...core.wire.templates import ReplyTemplate, reply_template, request_template
 from ...protos import policy_pb2 as pb
 from .compression import compressed
@@ -49,7 +50,8 @@ class RemoteModel(RuntimeModel):
         self._earlier_versions: set[str] = set()
         """Of all replies."""
         self._reply_templates: dict[int, ReplyTemplate | None] = {}
-        """For the last reply of each size."""
+        """For each size of reply that has come twice running."""
+        self._last_size = 0
         self._released = False
         self.alias = endpoint.model or ""
 
@@ -107,7 +109,7 @@ class RemoteModel(RuntimeModel):
     ) -> tuple[bytes | Encode, int]:
         """The message, or what makes a large one; and the size of a large one's arrays."""
         timeout_ms = math.ceil(timeout_s * 1000)
-        if (packed := pack(request)) is None:
+        if (packed := pack(request, MIN_REQUEST_BYTES - 1)) is None:
             encode = partial(codec.encode_stream_message, route_id, [request], timeout_ms)
             return encode, size_in_bytes(request)
         template = request_template(packed[0], len(route := route_id.encode()), timeout_ms)
@@ -120,7 +122,8 @@ class RemoteModel(RuntimeModel):
             raise BrokenReplyError(f"the server gave {len(results)} results for one request")
         actions, faults, timing, usage, versions = prediction = unwrap(results.pop())
         self._earlier_versions.update(versions)
-        if not faults and len(versions) == 1 and len(data) < 2 * MAX_BYTES:
+        repeated, self._last_size = len(data) == self._last_size, len(data)
+        if repeated and not faults and len(versions) == 1 and len(data) <= MAX_BYTES:
             if len(self._reply_templates) >= _MAX_REPLY_TEMPLATES:
                 self._reply_templates.clear()
             template = reply_template(actions, usage, versions[0], timing.batch_rows)

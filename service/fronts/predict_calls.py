@@ -237,7 +237,7 @@ class PredictStream(_PredictCall):
     """
 
     _template: RequestTemplate | None = None
-    _answered = True
+    _answered, _last_size = True, 0
 
     def on_headers(self, headers: http2.Headers, *, last: bool) -> None:
         self._responded = True
@@ -309,9 +309,11 @@ class PredictStream(_PredictCall):
             self._dispatch, message, self._peer.memory, self.send
         )
         self._requests = () if self._answered else requests
-        if len(parsed.requests) == len(requests) == 1 and len(message) <= 2 * MAX_BYTES:
+        repeated, self._last_size = len(message) == self._last_size, len(message)
+        alone = len(parsed.requests) == len(requests) == 1 and self._peer.memory is None
+        if repeated and alone and len(message) <= MAX_BYTES:
             route_id, packed = parsed.requests[0].route_id.encode(), requests[0].packed()
-            if route_id and packed:
+            if 0 < len(route_id) <= 64 and packed:
                 self._template = request_template(packed[0], len(route_id), parsed.timeout_ms)
 
 
