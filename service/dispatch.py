@@ -7,14 +7,11 @@ from collections.abc import Coroutine, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import structlog
 
-from ..adapters.spaces.matched import named
-from ..core.checks import check_request
-from ..core.errors import EpisodeLostError, MotorpoolError, RouteLostError, TooLargeError
+from ..core.errors import MotorpoolError, RouteLostError, TooLargeError
 from ..core.model import Result, RuntimeModel, unwrap
-from ..core.rows import Prediction, PredictRequest, RowFault, stitch
+from ..core.rows import Prediction, PredictRequest
 from ..core.specs import Array, Terms
 from ..core.text import TextModel
 from .batch import masked
@@ -23,8 +20,9 @@ from .limits import Limits
 from .loop import Loop, answered
 from .metrics import Metrics, outcome_of
 from .models import Models, Version, check_alias
-from .requests import Decoded, Gathering, Request
+from .requests import Decoded, Request
 from .routes import Binding, Objection, Route, bind
+from .shares import shares
 
 log = structlog.get_logger()
 
@@ -113,10 +111,13 @@ class Dispatch:
                     f"the request has {request.num_rows:,} rows, but max-request-rows is {limit:,}"
                 )
             binding = route.binding or self.binding(route)
+            if unmarked and binding.spec.stateful:
+                raise RouteLostError("another policy is now served here, and it keeps state")
             if unmarked:
                 route.used, request.binding, self._unmarked_at = True, binding, request.arrived
             elif owners := self.ledger.admit(route, binding, request):
-                self._submit_shares(request, owners)
+                for share in shares(request, owners):
+                    self.submit(route_id, share)
                 return
             self._loops[request.binding.version].submit(request)
             binding.version.metrics.requests += 1
@@ -126,17 +127,12 @@ class Dispatch:
             request.answer(self.refused(error, route.alias))
 
     async def predict(
-        self,
-        route_id: str,
-        rows: PredictRequest,
-        timeout_s: float | None,
-        *,
-        unmarked: bool = False,
+        self, route_id: str, rows: PredictRequest, timeout_s: float | None
     ) -> Prediction:
         """`submit`, for a front that has a task to wait in. Raises MotorpoolError alone."""
         result: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
         request = Decoded(rows, timeout_s, partial(resolve, result))
-        self.submit(route_id, request, unmarked=unmarked)
+        self.submit(route_id, request)
         try:
             return unwrap(await result)
         finally:
@@ -187,44 +183,6 @@ class Dispatch:
             self.ledger.hold(self.models.by_alias.popitem()[1], -1)
         if self._chores:
             await asyncio.wait(self._chores, timeout=2 * RELEASE_TIMEOUT_S)
-
-    def _submit_shares(self, request: Request, owners: list[Binding | None]) -> None:
-        """After a replacement, its rows can be on several versions. Each gets a request."""
-        rows = request.rows()
-        if bindings := [binding for binding in dict.fromkeys(owners) if binding]:
-            rows = check_request(rows, request.route.spec)
-        masks = [np.array([owner is binding for owner in owners]) for binding in bindings]
-        error = EpisodeLostError("the version that it began on is no longer served")
-        lost = [named(RowFault(row, error), rows.episodes) for row, o in enumerate(owners) if not o]
-        versions = [(owner or request.binding).version.id for owner in owners]
-
-        def answer(results: list[Result]) -> None:
-            # If one share is refused the request is. Sending it again repeats the others safely.
-            request.withdraw = None
-            try:
-                shares = [*map(unwrap, results)]
-                whole = stitch([*zip(masks, shares, strict=True)], lost)
-            except MotorpoolError as error:
-                request.answer(error.with_traceback(None))
-                return
-            done, frames = (sum(share.usage[n] for share in shares) for n in (0, 1))
-            usage = whole.usage._replace(rows=done, frames=frames)
-            request.answer(whole._replace(usage=usage, versions=versions))
-
-        gathering, timeout_s = Gathering(len(masks), answer), request.deadline - request.arrived
-        parts = [
-            Decoded(rows.take(mask), timeout_s, partial(gathering.put, index))
-            for index, mask in enumerate(masks)
-        ]
-
-        def withdraw(request: Request) -> None:
-            request.withdraw = None
-            for part in parts:
-                part.cancel()
-
-        request.withdraw = withdraw if parts else None
-        for part in parts:
-            self.submit(request.route.id, part)
 
     def _drop(self, route: Route, ended: Ended) -> asyncio.Task[None]:
         """Has the models drop their state, once no accepted request can still make some."""

@@ -31,7 +31,7 @@ _bindings = weakref.WeakValueDictionary[tuple[int, int, bytes], Binding]()
 
 def bind(version: Version, terms: Terms) -> Binding:
     """Raises InvalidInputError or UnsupportedError if the model can't serve these terms."""
-    # The spec is part of the key because a Python model gets a new one once it has been probed.
+    # A Python model gets a new spec once it has been probed, which later routes should see.
     key = id(version), version.model.spec.awaits_probe, pickle.dumps((terms.spaces, terms.playback))
     return _bindings.get(key) or _bindings.setdefault(key, Binding(version, terms))
 

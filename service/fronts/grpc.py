@@ -1,6 +1,6 @@
-"""The gRPC port. It answers predicts itself, on the event loop, and relays all else to grpcio.
+"""The gRPC port. It answers predicts and resets itself, on the event loop, and relays all else to grpcio.
 
-Clients on this machine are also offered Unix sockets that take predicts. Those are in Linux's
+Clients on this machine are also offered Unix sockets that take those. Those are in Linux's
 abstract namespace, so they have the reach of loopback and leave no file.
 """
 
@@ -21,12 +21,13 @@ from ...protos import policy_pb2 as pb
 from ..admin import Admin
 from ..dispatch import Dispatch
 from ..security import Address, Security, cant_listen
+from .calls import Call, Peer, Refusal
 from .grpc_calls import check_call
 from .grpcio import GrpcioFront
-from .predict_calls import Call, Peer, Predict, PredictStream, Refusal, Reset
+from .predict_calls import Predict, PredictStream, Reset
 from .relay import Backend, Relayed
 
-_PREDICTS = {
+_OWN_CALLS = {
     b"/motorpool.v1.PolicyService/Predict": Predict,
     b"/motorpool.v1.PolicyService/PredictStream": PredictStream,
     b"/motorpool.v1.PolicyService/Reset": Reset,
@@ -147,15 +148,17 @@ class _Connection(http2.Connection):
         try:
             if sum(len(n) + len(v) + 32 for n, v in headers) > http2.MAX_HEADER_BYTES:
                 raise TooLargeError(f"a call's metadata may have {http2.MAX_HEADER_BYTES:,} bytes")
-            if path not in _PREDICTS and self._relays:
+            if path not in _OWN_CALLS and self._relays:
                 if self._backend is None or not self._backend.can_open():
                     self._backend = Backend(self._front.backend)
                 return Relayed(self._backend, self._peer, self._name)
-            if path not in _PREDICTS:
-                raise FramingError("this socket takes only predicts", Status.UNIMPLEMENTED)
+            if path not in _OWN_CALLS:
+                raise FramingError(
+                    "this socket takes only predicts and resets", Status.UNIMPLEMENTED
+                )
             token = fields.get(b"authorization", b"").decode(errors="replace")
             check_call(self._security, path.decode(), token, from_a_page=b"origin" in fields)
-            return _PREDICTS[path](self._peer, fields)
+            return _OWN_CALLS[path](self._peer, fields)
         except MotorpoolError as error:
             return Refusal(self._front.dispatch.refused(error))
 

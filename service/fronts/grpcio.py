@@ -1,4 +1,4 @@
-"""Every gRPC service, on grpcio. Behind the port it gets all calls but predicts.
+"""Every gRPC service, on grpcio. Behind the port it gets all calls but predicts and resets.
 
 It can also serve the port alone, which is the slow twin that the protocol's tests compare with.
 """

@@ -3,94 +3,25 @@
 import asyncio
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from ...core.columns import MAX_BYTES, Packed
-from ...core.errors import MotorpoolError, OverloadedError
+from ...core.errors import MotorpoolError
 from ...core.model import Result
 from ...core.rows import PredictRequest
 from ...core.wire import codec, framing, http2
 from ...core.wire.fields import Buffer, varint
 from ...core.wire.framing import Compressed, FramingError
-from ...core.wire.shared import SharedMemory
 from ...core.wire.templates import RequestTemplate, reply_template, request_template
 from ...protos import policy_pb2 as pb
-from ..dispatch import Dispatch
 from ..loop import late
 from ..requests import Answers, Request
+from .calls import HEAD, Call, Peer
 from .predicts import reset, submit_stream_message, submit_unary
 
-_HEAD = ((b":status", b"200"), framing.CONTENT_TYPE, (b"grpc-accept-encoding", b"gzip,deflate"))
 _UNCOUNTED_BYTES = 2**14
 """A whole message this small is bounded well enough by the number of streams."""
-_LINGER_S = 1.0
-"""How long a client has to read the end of a call that it hasn't finished sending."""
-
-
-@dataclass
-class Peer:
-    """What one connection's calls share."""
-
-    dispatch: Dispatch
-    memory: SharedMemory | None = None
-    arriving_bytes: int = 0
-    """The size of the messages that have begun to come, and haven't been taken up."""
-
-    def count_arriving(self, before: int, now: int) -> None:
-        """For one call's. Raises OverloadedError, having counted it, unless it is the only one."""
-        self.arriving_bytes += now - before
-        if now > before and self.arriving_bytes > max(
-            limit := self.dispatch.limits.max_queue_bytes, now
-        ):
-            why = f"more is arriving on this connection than max-queue-bytes, {limit:,}"
-            raise OverloadedError(why, 100)
-
-
-class Call(http2.Stream):
-    """As it is, it only ends: with `finish`. What the client still sends is dropped."""
-
-    _responded = _finished = _half_closed = False
-    _timer: asyncio.TimerHandle | None = None
-
-    def finish(self, error: MotorpoolError | None) -> None:
-        if self._finished:
-            return
-        if self._responded:
-            self.end(framing.trailers(error))
-        else:
-            self.respond([*_HEAD, *framing.trailers(error)], last=True)
-        self.linger(failed=error is not None)
-
-    def linger(self, *, failed: bool = False) -> None:
-        """Once its end has been written. The stream is reset if the client doesn't close it."""
-        self._stop()
-        if failed or not self._half_closed:
-            self._timer = asyncio.get_running_loop().call_later(_LINGER_S, self._give_up)
-        self.resume()
-        self.connection.flush()
-
-    def on_closed(self, code: int | None) -> None:
-        self._stop()
-
-    def _stop(self) -> None:
-        self._finished = True
-        if self._timer is not None:
-            self._timer.cancel()
-            self._timer = None
-
-    def _give_up(self) -> None:
-        self.reset(http2.CANCEL if self.unsent_bytes() else http2.NO_ERROR)
-        self.connection.flush()
-
-
-class Refusal(Call):
-    def __init__(self, error: MotorpoolError) -> None:
-        self._error = error.with_traceback(None)
-
-    def on_headers(self, headers: http2.Headers, *, last: bool) -> None:
-        self.finish(self._error)
 
 
 class _PredictCall(Call):
@@ -207,7 +138,7 @@ class _Unary(_PredictCall):
     def _reply(self, reply: bytes | MotorpoolError) -> None:
         if isinstance(reply, bytes):
             self._responded = True
-            self.respond(_HEAD)
+            self.respond(HEAD)
             self.write(framing.framed(reply))
         self.finish(None if isinstance(reply, bytes) else reply)
 
@@ -241,7 +172,7 @@ class PredictStream(_PredictCall):
 
     def on_headers(self, headers: http2.Headers, *, last: bool) -> None:
         self._responded = True
-        self.respond(_HEAD)
+        self.respond(HEAD)
         super().on_headers(headers, last=last)
 
     def on_data(self, data: bytes) -> None:

@@ -5,7 +5,7 @@ import asyncio
 from ...core.errors import MotorpoolError, OverloadedError
 from ...core.wire import http2
 from ...core.wire.sockets import connect_unix
-from .predict_calls import Call, Peer
+from .calls import Call, Peer
 
 PEER_KEY = "motorpool-peer"
 """The header in which grpcio is told the client's address."""
