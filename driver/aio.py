@@ -1,5 +1,6 @@
 """The asyncio client. The blocking one in `client` wraps these classes."""
 
+import asyncio
 import contextlib
 import uuid
 from collections.abc import AsyncGenerator, Callable, Sequence
@@ -22,6 +23,7 @@ from .transport.endpoint import Endpoint
 from .transport.replicas import open_remote
 
 RELEASE_TIMEOUT_S = 2.0
+_INTERRUPTS = (asyncio.CancelledError, KeyboardInterrupt)
 
 
 class Options(TypedDict, total=False):
@@ -98,12 +100,6 @@ class _Running:
             state = "has ended" if self._closed else "is still waiting for its last action"
             raise InvalidInputError(f"this episode {state}")
 
-    def _begin_step(self, observation: Any, *, one: bool) -> Tensors:
-        self._check_free()
-        tensors = to_tensors(observation, self._spec, add_row_axis=one)
-        self._busy = True
-        return tensors
-
 
 class AsyncEpisode(_Running):
     """One robot."""
@@ -114,14 +110,21 @@ class AsyncEpisode(_Running):
 
     async def act(self, observation: Any) -> Any:
         """The action for this step. If it raises, the episode is still at this step."""
-        tensors = self._begin_step(observation, one=True)
+        self._check_free()
+        steps = self._stepper.steps
         try:
-            actions, faults = await self._stepper.step(tensors)
+            self._busy = True
+            actions, faults = await self._stepper.step(
+                to_tensors(observation, self._spec, add_row_axis=True)
+            )
+            if faults:
+                raise faults[0].error
+            return self._assemble({key: values[0] for key, values in actions.items()})
+        except _INTERRUPTS:
+            self._stepper.interrupted(steps)
+            raise
         finally:
             self._busy = False
-        if faults:
-            raise faults[0].error
-        return self._assemble({key: values[0] for key, values in actions.items()})
 
 
 class AsyncLanes(_Running):
@@ -131,15 +134,21 @@ class AsyncLanes(_Running):
         """An action for each lane. Raises LaneError if only some failed; on any other error, no
         lane has advanced.
         """
-        tensors = self._begin_step(observations, one=False)
+        self._check_free()
+        steps = self._stepper.steps
         try:
-            actions, faults = await self._stepper.step(tensors)
+            self._busy = True
+            actions, faults = await self._stepper.step(
+                to_tensors(observations, self._spec, add_row_axis=False)
+            )
+            if faults:
+                raise LaneError(self._assemble(actions) if actions else None, faults, len(steps))
+            return self._assemble(actions)
+        except _INTERRUPTS:
+            self._stepper.interrupted(steps)
+            raise
         finally:
             self._busy = False
-        if faults:
-            others = self._assemble(actions) if actions else None
-            raise LaneError(others, faults, len(self._stepper.steps))
-        return self._assemble(actions)
 
     async def restart(self, done: ArrayLike, *, seeds: ArrayLike | None = None) -> None:
         """Starts new episodes where `done` is true. `seeds` has one for each of those lanes, or

@@ -127,12 +127,17 @@ class Dispatch:
             request.answer(self.refused(error, route.alias))
 
     async def predict(
-        self, route_id: str, rows: PredictRequest, timeout_s: float | None
+        self,
+        route_id: str,
+        rows: PredictRequest,
+        timeout_s: float | None,
+        *,
+        unmarked: bool = False,
     ) -> Prediction:
         """`submit`, for a front that has a task to wait in. Raises MotorpoolError alone."""
         result: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
         request = Decoded(rows, timeout_s, partial(resolve, result))
-        self.submit(route_id, request)
+        self.submit(route_id, request, unmarked=unmarked)
         try:
             return unwrap(await result)
         finally:

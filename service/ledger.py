@@ -134,8 +134,9 @@ class Ledger:
         for route in self.routes_to(version.alias):
             if isinstance(binding := route.binding_on(version), Binding):
                 self._move(route, binding)
-            elif route.binding is not None:
-                staying.append(Staying(route.client, route.binding.version.id, binding))
+            else:
+                on = "no version" if route.binding is None else route.binding.version.id
+                staying.append(Staying(route.client, on, binding))
         return staying
 
     def routes_to(self, alias: str) -> list[Route]:

@@ -22,7 +22,9 @@ def shares(request: Request, owners: list[Binding | None]) -> list[Request]:
     if bindings := [binding for binding in dict.fromkeys(owners) if binding]:
         rows = check_request(rows, request.route.spec)
     masks = [np.array([owner is binding for owner in owners]) for binding in bindings]
-    error = EpisodeLostError("the version that it began on is no longer served")
+    error = EpisodeLostError(
+        "it was cut off by an unload, an expiry or a restart, and may have begun on other weights"
+    )
     lost = [named(RowFault(row, error), rows.episodes) for row, o in enumerate(owners) if not o]
     versions = [(owner or request.binding).version.id for owner in owners]
 

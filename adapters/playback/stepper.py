@@ -1,11 +1,13 @@
 """Steps a set of lanes on a RuntimeModel. `connect`, rollouts and WebSocket fronts all use it."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
 from ...core.checks import check_observations
+from ...core.errors import EpisodeLostError
 from ...core.host.waiting import Pending, Waiter
 from ...core.ids import EPISODE_ID, new_episode_ids, seeds_from_ids
 from ...core.model import Result, RuntimeModel, as_error, unwrap
@@ -13,6 +15,9 @@ from ...core.rows import Prediction, PredictRequest, RowFault, marked, stitch, t
 from ...core.specs import Array, Playback, Tensors
 from .janitor import Janitor
 from .replay import HistoryBuffer, Replay
+
+_T = TypeVar("_T")
+_Step: TypeAlias = tuple[Tensors, Sequence[RowFault]]
 
 
 @dataclass(eq=False)
@@ -56,6 +61,11 @@ class Stepper:
         self._prefetches: list[_Prefetch] = []
         self._quiet_steps = 0
         """In this many steps to come, every lane only plays a frame that it has."""
+        self._played: _Step = {}, ()
+        self._ahead: tuple[Array, _Step] | None = None
+        """A step that was played from chunks but never handed over, and the steps after it."""
+        self._midway = self._broken = False
+        """Whether the chunks' state is being changed, and whether that was ever cut short."""
 
     def start(self, lanes: Array, seeds: Array | None) -> None:
         """Begins new episodes, ending any that those lanes had. `seeds` has one for each."""
@@ -100,15 +110,28 @@ class Stepper:
             key: frames[:, 0].copy() for key, frames in prediction.actions.items()
         }, prediction.faults
 
+    def interrupted(self, steps: Array) -> None:
+        """Takes back a step that was cancelled or interrupted. `steps` is from before it."""
+        if self._midway:
+            self._broken = True
+        elif self._replay is not None and self.steps is not steps:
+            self._ahead = self.steps, self._played
+        self.steps = steps
+
     async def _step_from_chunks(
         self, replay: Replay, observations: Tensors
     ) -> tuple[Tensors, Sequence[RowFault]]:
+        if self._broken:
+            raise EpisodeLostError("an interrupt cut a step short, so these episodes can't go on")
+        if self._ahead is not None:
+            (self.steps, self._played), self._ahead = self._ahead, None
+            return self._played
         remembered: Tensors = {}
         if self._history is not None:
             remembered = self._remembered(observations)
             self._history.check(remembered)
 
-        eventful = not self._quiet_steps
+        eventful, self._midway = not self._quiet_steps, True
         faults, asked = await self._fetch(replay, observations) if eventful else ([], None)
         going = self._without(faults)
         if self._history is not None:
@@ -122,6 +145,7 @@ class Stepper:
         self._quiet_steps = (
             replay.quiet_steps(self.active, self.steps) if eventful else self._quiet_steps - 1
         )
+        self._played, self._midway = (actions, faults), False
         if self._prefetches:
             await self._waiter.let_run()  # The caller may now block the loop in a simulator.
         return actions, faults
@@ -132,7 +156,7 @@ class Stepper:
         asked = self._without(faults) & replay.starved(self.steps)
         if np.count_nonzero(asked):
             request = self._request(replay, asked, observations, copy=self._model.keeps_requests)
-            prediction = await self._model.predict(request)
+            prediction = await self._waiting(self._model.predict(request))
             faults += self._load(replay, asked, asked, prediction, prefetched=False)
         if self._lead:
             ahead = self._without(faults) & ~asked & replay.should_prefetch(self.steps)
@@ -148,10 +172,18 @@ class Stepper:
         """Waits for the chunks that are due now, however late, so timing can't change a result."""
         faults: list[RowFault] = []
         while self._prefetches and (self._prefetches[0].wanted & replay.starved(self.steps)).any():
-            result = await self._prefetches[0].reply()
+            result = await self._waiting(self._prefetches[0].reply())
             due = self._prefetches.pop(0)
+            self._midway = isinstance(result, Prediction)
             faults += self._load(replay, due.asked, due.wanted, unwrap(result), prefetched=True)
         return faults
+
+    async def _waiting(self, work: Awaitable[_T]) -> _T:
+        """Whatever ends this wait, the step can be taken again."""
+        self._midway = False
+        result = await work
+        self._midway = True
+        return result
 
     async def _prefetch(self, request: PredictRequest) -> Result:
         try:
@@ -206,6 +238,8 @@ class Stepper:
             self._replay.restart(lanes)
         if self._history is not None:
             self._history.clear(lanes)
+        if self._broken or self._ahead is not None:
+            self._broken, self._ahead = bool((self.active & ~lanes).any()), None
         self._set_active(self.active & ~lanes)
         return in_flight
 

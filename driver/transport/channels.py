@@ -306,6 +306,8 @@ async def _readable(peer: socket.socket) -> None:
 
 
 def _explained(error: Any) -> str:
+    if isinstance(error, ssl.SSLError) and error.reason == "WRONG_VERSION_NUMBER":
+        return "it doesn't speak TLS"
     if isinstance(error, ssl.SSLError):
         return f"TLS failed: {getattr(error, 'verify_message', None) or error.reason}"
     if isinstance(error, ConnectionError) and error.errno:

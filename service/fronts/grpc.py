@@ -1,4 +1,4 @@
-"""The gRPC port. It answers predicts and resets itself, on the event loop, and relays all else to grpcio.
+"""The gRPC port. It answers predicts and resets on the event loop, and relays the rest to grpcio.
 
 Clients on this machine are also offered Unix sockets that take those. Those are in Linux's
 abstract namespace, so they have the reach of loopback and leave no file.

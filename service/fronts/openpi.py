@@ -77,7 +77,8 @@ class OpenpiFront(WebSocketFront):
 
     async def converse(self, socket: WebSocket, client: Client) -> None:
         socket.send(self._hello)
-        client.marks_episodes = self._settings.episodes is not None
+        if self._settings.episodes is not None:
+            client.mark_episodes()
         dialogue = _Dialogue(client, self._settings, self._begun)
         while (data := await socket.receive()) is not None:
             try:

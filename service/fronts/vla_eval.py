@@ -50,7 +50,10 @@ class _Dialogue:
         if not isinstance(kind, str) or not isinstance(payload, dict):
             raise self._client.refused(InvalidInputError("a message has a type and a payload"))
         if kind == "observation":
-            self._episode = self._episode or self._begin()
+            if self._episode is None or not (
+                self._started or self._episode.spec is self._client.spec
+            ):
+                self._episode = self._begin()
             return "action", named("actions", await self._episode.act(payload))
         if kind == "hello":
             return "hello", _hello(payload)
@@ -58,6 +61,7 @@ class _Dialogue:
             # These get no reply, so whatever could fail is left to the first observation.
             ended, self._episode = self._episode, None
             self._started, self._seed = kind == "episode_start", _seed(payload.get("task"))
+            self._client.mark_episodes()
             if ended is not None:
                 await ended.end()
         elif kind != "error":
@@ -65,13 +69,15 @@ class _Dialogue:
         return None
 
     def _begin(self) -> Episode:
-        if not self._started and (why := needs_episodes(self._client.spec)):
+        if self._started:
+            return self._client.begin(self._seed)
+        if why := needs_episodes(self._client.spec):
             raise self._client.refused(
                 EpisodeLostError(
                     f"no episode has started on this connection, and the policy needs one: {why}"
                 )
             )
-        return self._client.begin(self._seed)
+        return self._client.unmarked()
 
 
 def _hello(payload: dict[Any, Any]) -> dict[str, Any]:

@@ -39,12 +39,18 @@ class Client:
         self.dispatch, self._alias, self._renames, self._name = dispatch, alias, renames, name
         self._route: Route | None = None
         self._unmarked: list[Episode] = []
-        self.marks_episodes = True
+        self._marks_episodes = False
 
     @property
     def spec(self) -> ModelSpec:
         """That of the next episode. Raises MotorpoolError if there can be none."""
         return self.route().spec
+
+    def mark_episodes(self) -> None:
+        """From now on it does, and so any version will do for it."""
+        if not self._marks_episodes and (route := self._route) and route.binding is not None:
+            self.dispatch.ledger.remove(route)
+        self._marks_episodes = True
 
     def route(self) -> Route:
         """Opened anew if it expired while the client was silent, or its model was unloaded."""
@@ -57,7 +63,7 @@ class Client:
                 self._alias,
                 Terms(),
                 self._name,
-                objection=partial(_objection, self.marks_episodes),
+                objection=partial(_objection, self._marks_episodes),
                 earlier_versions=old.lost_versions if old else (),
             )
         except MotorpoolError as error:
@@ -92,13 +98,17 @@ class Client:
         """The whole chunk, from a policy that needs no episodes. `row` is for one of a batch."""
         while len(self._unmarked) <= row:
             # Their steps only count requests, so that a sampling policy's noise differs at each.
-            self._unmarked.append(Episode(self, None, None))
+            self._unmarked.append(self.unmarked())
         return self._unmarked[row].chunk(observation, self.spec)
+
+    def unmarked(self) -> "Episode":
+        """Steps that are no episode's. Each is answered by the newest version."""
+        return Episode(self, self.dispatch.binding(self.route()).matched, None, marked=False)
 
     def begin(self, seed: int | None = None) -> "Episode":
         route = self.route()
         binding = self.dispatch.binding(route)
-        episode = Episode(self, binding.matched, seed)
+        episode = Episode(self, binding.matched, seed, marked=True)
         try:  # Now, since its observations will be read and its chunks played as this version's.
             self.dispatch.ledger.begin(route, binding, episode.id.tolist())
         except MotorpoolError as error:
@@ -123,34 +133,39 @@ class _Served(RuntimeModel):
 
     keeps_requests = False
 
-    def __init__(self, client: Client, spec: ModelSpec, *, wants_history: bool) -> None:
+    def __init__(
+        self, client: Client, spec: ModelSpec, *, wants_history: bool, unmarked: bool
+    ) -> None:
         self._client, self.spec, self.wants_history = client, spec, wants_history
+        self._unmarked = unmarked
 
     async def predict(self, request: PredictRequest) -> Prediction:
-        return await self._client.dispatch.predict(self._client.route().id, request, None)
+        dispatch, route = self._client.dispatch, self._client.route()
+        return await dispatch.predict(route.id, request, None, unmarked=self._unmarked)
 
 
 class Episode:
     """Its client asks at every step, and chunks are played here as the driver plays them."""
 
-    def __init__(self, client: Client, matched: RuntimeModel | None, seed: int | None) -> None:
-        """With no `matched` model it isn't marked, and each chunk comes from the newest version."""
-        self._client, self._unmarked, self._stepper = client, matched is None, None
-        self._spec = spec = ModelSpec() if matched is None else matched.spec
+    def __init__(
+        self, client: Client, matched: RuntimeModel, seed: int | None, *, marked: bool
+    ) -> None:
+        self._client, self._unmarked, self._stepper = client, not marked, None
+        self.spec = spec = matched.spec
         self.id, self._step = new_episode_ids(1), 0
         seeds = None if seed is None or not spec.seeded else np.array([seed], np.uint64)
         self._rows = EpisodeRows(self.id, seeds)
-        if matched is not None and (spec.horizon > 1 or spec.ensemble is not None):
-            model = _Served(client, spec, wants_history=matched.wants_history)
+        if spec.horizon > 1 or spec.ensemble is not None:
+            model = _Served(client, spec, wants_history=matched.wants_history, unmarked=not marked)
             self._stepper = Stepper(model, 1, Playback(), OnLoop())
             self._stepper.start(_ONE, seeds)
             self.id = self._stepper.episodes
 
     async def act(self, observation: Any) -> Tensors:
         if self._stepper is None:
-            actions = await self.chunk(observation, self._spec)
+            actions = await self.chunk(observation, self.spec)
         else:
-            observations = await self._client.read(observation, self._spec)
+            observations = await self._client.read(observation, self.spec)
             actions, faults = await self._stepper.step(observations)
             if faults:
                 raise faults[0].error

@@ -251,6 +251,6 @@ def test_a_restart_doesnt_move_a_running_episode_to_the_version_that_replaced_it
         assert "earlier version: 1" in administer(first, "load", "m=tanh.onnx", "--replace")
         np.testing.assert_array_equal(policy.episode().act(SEEN), new)
     with Server(f"m={models / 'tanh.onnx'}", listen=first.address), policy:
-        with pytest.raises(core.EpisodeLostError, match="no longer served"):
+        with pytest.raises(core.EpisodeLostError, match="other weights"):
             early.act(SEEN)
         np.testing.assert_array_equal(policy.episode().act(SEEN), new)

@@ -505,12 +505,16 @@ def test_an_episode_finishes_on_its_version_and_the_next_takes_the_new_one(model
     old, new = (alone(models / f"{name}.onnx", [np.ones(4)])[0] for name in ("mlp", "tanh"))
     arguments = (f"walk={models / 'mlp.onnx'}", *FRONTS, "--models-dir", models)
     with Server(*arguments, env=admin) as server, vla_eval(server.vla_eval) as client:
+        client.tell("episode_start", {})
         client.ask(message)
-        motorpool("load", "walk=tanh.onnx", "--replace", "--server", server.address, env=admin)
+        with vla_eval(server.vla_eval) as unmarked:
+            unmarked.ask(message)
+            motorpool("load", "walk=tanh.onnx", "--replace", "--server", server.address, env=admin)
+            np.testing.assert_array_equal(unmarked.ask(message)["actions"], new)
         np.testing.assert_array_equal(client.ask(message)["actions"], old)
         client.tell("episode_start", {})
         np.testing.assert_array_equal(client.ask(message)["actions"], new)
-        assert server.metric("routes") == 1
+        until(lambda: server.metric("routes") == 1)
 
 
 def test_one_connections_episodes_each_keep_their_version(models):
