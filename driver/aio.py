@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from ..adapters.playback.stepper import Stepper
 from ..core.errors import InvalidInputError, MotorpoolError
+from ..core.host import forking
 from ..core.host.waiting import OnLoop, Waiter
 from ..core.model import RuntimeModel
 from ..core.nesting import to_tensors
@@ -75,7 +76,10 @@ class _Running:
         assemble: Callable[[Tensors], Any],
     ) -> None:
         self._stepper, self._spec, self._assemble = stepper, spec, assemble
-        self._busy = self._closed = False
+        self._busy = False
+        self._closed: str | None = None
+        """Why it takes no more steps."""
+        forking.watch(self)
         everyone = np.ones(len(stepper.steps), bool)
         stepper.start(everyone, _seeds(seeds, everyone))
 
@@ -86,8 +90,11 @@ class _Running:
 
     async def close(self) -> None:
         if not self._closed:
-            self._closed = True
+            self._closed = "has ended"
             await self._stepper.close()
+
+    def after_fork(self) -> None:
+        self._closed = self._closed or "was begun before a fork, and is the parent's: begin another"
 
     async def __aenter__(self) -> Self:
         return self
@@ -97,7 +104,7 @@ class _Running:
 
     def _check_free(self) -> None:
         if self._closed or self._busy:
-            state = "has ended" if self._closed else "is still waiting for its last action"
+            state = self._closed or "is still waiting for its last action"
             raise InvalidInputError(f"this episode {state}")
 
 

@@ -1,1 +1,1 @@
-"""The server: a registry of models, one dispatch path, and a front for each wire protocol."""
+"""The server: a front for each wire, one way in, and a loop for each model."""

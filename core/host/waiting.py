@@ -12,6 +12,8 @@ from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias, TypeVar
 
+from . import forking
+
 T = TypeVar("T")
 
 Pending: TypeAlias = Callable[[], Awaitable[T]]
@@ -74,6 +76,10 @@ class OnBusyLoop(OnLoop):
 
 class OnThreads(Waiter):
     def __init__(self) -> None:
+        self.after_fork()
+        forking.watch(self)
+
+    def after_fork(self) -> None:
         self._threads = ThreadPoolExecutor(256, thread_name_prefix="motorpool")
 
     def start(self, work: Coroutine[Any, Any, T]) -> Pending[T]:

@@ -64,6 +64,9 @@ class Channel(http2.Connection, abc.ABC):
     def hang_up(self) -> None:
         """Ends all its calls, from any thread that may use the link."""
 
+    def disown(self) -> None:
+        """In a forked child: lets go of it without a word to the server."""
+
     def connection_lost(self, exc: Exception | None) -> None:
         why = "the connection was closed" if exc is None else _explained(exc)
         if self.transport is not None and not self.greeted and not self.target.tls:
@@ -238,6 +241,9 @@ class BlockingChannel(Channel):
         elif self._socket is not None:  # Its own thread may be reading it, and will close it.
             with contextlib.suppress(OSError):
                 socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+
+    def disown(self) -> None:
+        self.connection_lost(None)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)

@@ -10,6 +10,7 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import TypeAlias
 
 from ...core.errors import UnreachableError
+from ...core.host import forking
 from ...core.host.waiting import OnLoop, Waiter
 from ...core.wire import framing
 from ...core.wire.fields import Buffer
@@ -36,6 +37,13 @@ class _Pool:
         self.idle: list[tuple[Channel, Call]] = []
         self._lock = threading.Lock()
         self.closed = False
+        forking.watch(self)
+
+    def after_fork(self) -> None:
+        """Two processes on one socket would read each other's replies, so the child dials anew."""
+        for channel in self.channels:
+            channel.disown()
+        self.channels, self.idle, self._lock = [], [], threading.Lock()
 
     def open(self, method: str, deadline: float, *, timed: bool) -> tuple[Channel, Call]:
         """`end` must follow. If it is `timed`, the server is told of the deadline."""

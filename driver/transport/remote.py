@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import random
 import time
 from collections.abc import Sequence
@@ -53,6 +54,7 @@ class RemoteModel(RuntimeModel):
         """For each size of reply that has come twice running."""
         self._last_size = 0
         self._released = False
+        self._opened_in = os.getpid()
         self.alias = endpoint.model or ""
 
     @classmethod
@@ -100,7 +102,8 @@ class RemoteModel(RuntimeModel):
             return
         self._released = True
         try:
-            await self._release(self._route_id, timeout_s)
+            if os.getpid() == self._opened_in:  # A forked child only borrows the route.
+                await self._release(self._route_id, timeout_s)
         finally:
             self._link.close()
 

@@ -1,6 +1,7 @@
 """`connect`, against real servers."""
 
 import asyncio
+import multiprocessing
 import signal
 import subprocess
 import sys
@@ -249,3 +250,30 @@ def test_light_modules_stay_light(module, unwanted):
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     )
     assert not unwanted & set(imported.stdout.split())
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_forked_children_get_their_own_actions_and_leave_the_parents_route(
+    server, models, transport
+):
+    expected = [alone(models / "lstm.onnx", SEEN[:, lane]) for lane in range(6)]
+
+    def robot(lane):
+        with own, pytest.raises(core.InvalidInputError, match="before a fork"):
+            own.act(SEEN[1, lane])
+        with policy:
+            for _ in range(10):
+                with policy.episode() as episode:
+                    actions = [episode.act(seen) for seen in SEEN[:, lane]]
+                np.testing.assert_array_equal(actions, expected[lane])
+
+    with connect(server.address, model="lstm", transport=transport, timeout_s=10) as policy:
+        (own := policy.episode()).act(SEEN[0, 0])
+        fork = multiprocessing.get_context("fork")
+        children = [fork.Process(target=robot, args=(lane,)) for lane in range(1, 6)]
+        for child in children:
+            child.start()
+        for child in children:
+            child.join()
+        assert [child.exitcode for child in children] == [0] * 5
+        np.testing.assert_array_equal(own.act(SEEN[1, 0]), expected[0][1])
