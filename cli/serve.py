@@ -72,7 +72,7 @@ def serve(
     drain_s
         How long running episodes may go on after SIGTERM.
     grpcio_only
-        Have grpcio serve predicts too. It is several times slower.
+        Have grpcio serve predicts too. It is slower.
     token_file
         Clients' bearer tokens, one a line. By default MOTORPOOL_TOKEN.
     admin_token_file
