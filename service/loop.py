@@ -20,6 +20,8 @@ from .metrics import CANCELLED, OK, outcome_of
 from .models import Version
 from .requests import Answers, Request
 
+_AMPLE_ROWS = 64
+"""With so many rows, a pass's fixed cost is too small a share to wait for more."""
 _PROMPT_S = 0.0003
 """A lone request is prompt if it comes this soon after the last answer."""
 
@@ -49,7 +51,7 @@ class Loop:
 
     async def _run(self) -> None:
         try:
-            while requests := self.intake.take():
+            while requests := await self._take():
                 prompt = len(requests) == 1 and requests[0].arrived < self._prompt_until
                 self._num_prompt = self._num_prompt + 1 if prompt else 0
                 await self._pass(requests)
@@ -61,6 +63,18 @@ class Loop:
                     await asyncio.sleep(0)
         finally:
             self._num_running -= 1
+
+    async def _take(self) -> list[Request]:
+        """Under load more requests are already being read, so it waits while their count grows.
+
+        A lone one waits for none.
+        """
+        intake, seen = self.intake, 1
+        while seen < len(intake.waiting) and intake.num_rows < _AMPLE_ROWS:
+            seen = len(intake.waiting)
+            await asyncio.sleep(0)  # One turn of the event loop reads a message,
+            await asyncio.sleep(0)  # and a front with tasks submits it in the next.
+        return intake.take()
 
     def _expects_another(self) -> bool:
         """After a few prompt requests, the loop polls for the next. A core that has slept is slow
