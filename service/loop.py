@@ -22,7 +22,7 @@ from .requests import Answers, Request
 
 _AMPLE_ROWS = 64
 """With so many rows, a pass's fixed cost is too small a share to wait for more."""
-_PROMPT_S = 0.0003
+_PROMPT_S = 0.0006
 """A lone request is prompt if it comes this soon after the last answer."""
 
 
