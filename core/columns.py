@@ -47,8 +47,9 @@ class Layout:
         if _COUNTS in arrays:
             past = {key[0]: take(key) for key in [*arrays] if isinstance(key, tuple)}
             history = History(take(_COUNTS), take(_PAST_STEPS), past, take(_PAST_PLAYED))
+        if history is not None and len(requests) > 1:
             claimed = history.counts.reshape(len(requests), -1).sum(axis=1)
-            if len(requests) > 1 and (claimed != len(history.steps) // len(requests)).any():
+            if (claimed != len(history.steps) // len(requests)).any():
                 raise InvalidInputError("history.counts: they must add up in each request")
         return PredictRequest(
             take(_EPISODES), take(_STEPS), arrays, take(_SEEDS, None), take(_PLAYED, None), history

@@ -127,7 +127,7 @@ class Link:
                     while pool.target.shares_memory and not (channel.memory or call.ended):
                         await channel.wait(call)
                 if isinstance(message, bytes):
-                    call.write(framing.framed(message))
+                    call.send([message])
                 else:
                     if channel.memory is not None:
                         channel.memory.rewind()
